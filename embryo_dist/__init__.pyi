@@ -1,0 +1,29 @@
+from .cluster.doctor import doctor as doctor
+from .cluster.submit import submit as submit
+from .comparison.run import compare as compare
+from .config.cluster import DoctorConfig as DoctorConfig
+from .config.cluster import SubmitConfig as SubmitConfig
+from .config.comparison import CompareConfig as CompareConfig
+from .config.demo import DemoConfig as DemoConfig
+from .config.evaluation import EvaluateConfig as EvaluateConfig
+from .config.evaluation import ExportConfig as ExportConfig
+from .config.evaluation import PredictConfig as PredictConfig
+from .config.shards import BuildConfig as BuildConfig
+from .config.shards import VerifyConfig as VerifyConfig
+from .config.tracking import DashboardConfig as DashboardConfig
+from .config.training import TrainConfig as TrainConfig
+from .config.tune import StudyConfig as StudyConfig
+from .config.tune import SweepConfig as SweepConfig
+from .errors import UserError as UserError
+from .evaluation.evaluate import evaluate as evaluate
+from .evaluation.export import export as export
+from .evaluation.predict import predict as predict
+from .shards.build import build_shards as build_shards
+from .shards.verify import verify_shards as verify_shards
+from .synthetic.demo import demo as demo
+from .tracking.dashboard import dashboard as dashboard
+from .training.train import train as train
+from .tune.study import study as study
+from .tune.sweep import sweep as sweep
+
+__version__: str

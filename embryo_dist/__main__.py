@@ -1,0 +1,3 @@
+from embryo_dist.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,106 @@
+"""How options are declared, checked, and moved to and from YAML."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, dataclass_transform
+
+import pydantic
+import yaml
+
+from embryo_dist.errors import UserError
+
+T = TypeVar("T")
+
+POSITIONAL = "positional"
+"""In `Annotated[...]`: the command line gives this field without a flag."""
+
+
+def _locate(place: object) -> object:
+    if not isinstance(place, str | Path) or "://" in str(place):
+        return place
+    return os.path.abspath(os.path.expanduser(place))
+
+
+# Paths are made absolute once, here: ranks, trials and Slurm jobs start in other folders.
+AbsolutePath = Annotated[Path, pydantic.BeforeValidator(_locate)]
+Location = Annotated[str, pydantic.BeforeValidator(_locate)]
+"""A local folder, or the URL of one in an object store."""
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(dataclasses.field,))
+def record(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that checks and converts its fields; their docstrings are the help."""
+    rules = pydantic.ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)  # type: ignore[return-value]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown `word`: the likely meaning, or else the choices."""
+    choices = sorted(known)
+    if match := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"did you mean {match[0]}?"
+    return f"choose from {', '.join(choices)}."
+
+
+def from_values(cls: type[T], values: Mapping[str, Any]) -> T:
+    """Build a record from plain values, or say in one sentence what is wrong with them."""
+    known = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    for name in values:
+        if name not in known:
+            raise UserError(f"There is no option {name}: {nearest(name, known)}")
+    try:
+        return cls(**values)
+    except pydantic.ValidationError as invalid:
+        raise UserError(_explain(invalid)) from None
+
+
+def _explain(invalid: pydantic.ValidationError) -> str:
+    errors = invalid.errors()
+    first = errors[0]
+    if first["type"] == "value_error":
+        return str(first["ctx"]["error"])
+    name, *within = map(str, first["loc"])
+    if first["type"] == "missing":
+        return f"{' '.join([flag(name), *within])} is required."
+    if first["type"] == "unexpected_keyword_argument":
+        return f"There is no option {within[-1]} under {name}: check its spelling."
+    # A union reports one error for each of its alternatives.
+    wanted = [
+        error["msg"].removeprefix("Input should be ").partition(", unable")[0]
+        for error in errors
+        if error["loc"][0] == name
+    ]
+    return f"{flag(name)} cannot be {first['input']!r}: it should be {', or '.join(dict.fromkeys(wanted))}."
+
+
+def to_values(options: object) -> dict[str, Any]:
+    """The plain values that `from_values` turns back into an equal record."""
+    values: dict[str, Any] = pydantic.TypeAdapter(type(options)).dump_python(options, mode="json")
+    return values
+
+
+def to_yaml(options: object) -> str:
+    return yaml.safe_dump(to_values(options), sort_keys=False, allow_unicode=True)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The options in a file, whose keys may be spelt as the flags are (`batch-size`)."""
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} should hold lines of the form `option: value`.")
+    return {str(key).replace("-", "_"): value for key, value in values.items()}

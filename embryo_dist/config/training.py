@@ -1,0 +1,93 @@
+"""Options of `train`. The defaults are those of Payá et al."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+
+from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.config.schema import AbsolutePath, Location, record
+from embryo_dist.config.tracking import TrackingOptions
+
+Switch = Literal["auto", "always", "never"]
+
+
+def _word(value: object) -> object:
+    """YAML reads a class called `true` as a Boolean."""
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+@record
+class Recipe:
+    """What is learnt, and how. A run folder keeps one recipe for good."""
+
+    task: str | None = None
+    """The label column to learn. Default: the only one, or `viability`."""
+    positive: Annotated[str | None, BeforeValidator(_word)] = None
+    """The class whose probability is the score. Default: the favourable word (viable, good, high, 1)."""
+    hpi: float | None = None
+    """Which of the shards' times to learn from. Default: the latest."""
+    method: Literal["supcon", "ce", "simclr"] = "supcon"
+    """What trains the encoder: supervised contrast, cross-entropy, or contrast without labels."""
+    backbone: str | None = None
+    """A timm name, cbr-tiny, cbr-large-wide, cbr-large-tall, or a local file `TIMM_NAME.safetensors`.
+    Default: resnet50.tv_in1k."""
+    pretrained: bool = True
+    """Start from the backbone's published weights, not random ones. CBR networks have none."""
+    init: AbsolutePath | None = None
+    """Start from the encoder of this finished run."""
+    head: Literal["mlp", "kmeans", "rff"] = "mlp"
+    """The projection head of the contrastive methods."""
+    temperature: PositiveFloat = 0.1
+    """The temperature of the contrastive loss."""
+    unfreeze: NonNegativeInt | Literal["all"] = "all"
+    """How many of the encoder's blocks to train, counted from its output."""
+    epochs: PositiveInt | None = None
+    """The most passes over the training split. Default: 200, or 20 with cross-entropy."""
+    patience: PositiveInt = 30
+    """Stop after this many epochs without a better validation AUC."""
+    batch_size: PositiveInt | None = None
+    """Embryos in a step, over all ranks. Default: 16 a device."""
+    chunk_size: PositiveInt | None = None
+    """Embryos in memory at once, over all ranks. Set it below --batch-size to fit a larger batch."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """Adam, or SGD with momentum 0.9."""
+    lr: PositiveFloat | None = None
+    """The learning rate. Default: 1e-5, or 1e-3 from random weights."""
+    batchnorm: Literal["global", "local"] = "global"
+    """Take BatchNorm statistics over all ranks, or on each (faster; results then depend on --devices)."""
+    seed: NonNegativeInt = 0
+    """Decides the initial weights, the order of samples and the augmentation."""
+    folds: PositiveInt | None = None
+    """Deal the training and validation patients into this many folds. The test split stays blind."""
+    fold: NonNegativeInt = 0
+    """Which of the --folds validates, counted from 0."""
+    albumentations: dict[str, dict[str, Any] | None] | None = None
+    """Your own augmentation in place of ours: albumentations transforms by name, with their arguments."""
+
+
+@record
+class Execution:
+    """Where and how fast a recipe runs. These may change when a run resumes."""
+
+    devices: PositiveInt | None = None
+    """Ranks on each node. Default: one for each visible GPU, or one on CPU."""
+    engine: Literal["ddp", "zero1", "zero2", "zero3"] = "ddp"
+    """What shares the work between ranks: DDP, or a DeepSpeed ZeRO stage."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 where the hardware has it."""
+    compile: Switch = "auto"
+    """Compile the encoder. `auto` does on a GPU, when the job is long enough to repay it."""
+    cuda_graph: bool = True
+    """On a GPU under DDP, replay the whole step as one CUDA graph."""
+    stream: Switch = "auto"
+    """Read each batch from the tars. `auto` does when the split would crowd the device."""
+    checkpoint_every: PositiveInt | None = None
+    """Steps between checkpoints. Default: five minutes' worth."""
+
+
+@record
+class TrainConfig(Recipe, Execution, ReportOptions, TrackingOptions):
+    data: Location
+    """The shards."""
+    out: AbsolutePath
+    """The run folder."""

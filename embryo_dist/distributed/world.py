@@ -1,0 +1,85 @@
+"""This process's place among the ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+STORE_VARIABLE = "EMBRYO_DIST_STORE"
+PATIENCE = timedelta(minutes=30)  # A rank that dies is noticed at once; this is for one that hangs.
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    hosts: dist.ProcessGroup | None = None
+    """The same ranks over gloo, for agreeing on things without waiting for a GPU."""
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def counts(self, total: int) -> list[int]:
+        """How many of `total` items each rank takes."""
+        return [(total + self.size - 1 - rank) // self.size for rank in range(self.size)]
+
+    def share(self, total: int) -> slice:
+        """Which of `total` items this rank takes."""
+        counts = self.counts(total)
+        return slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
+
+    def anywhere(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank raised it."""
+        if self.size == 1:
+            return list(flags)
+        votes = torch.tensor(flags, dtype=torch.uint8)
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self.hosts)
+        return [bool(vote) for vote in votes]
+
+    def from_leader(self, value: T) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self.hosts)
+        return box[0]
+
+
+def alone() -> World:
+    """One process, on a GPU if there is one."""
+    return World(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def is_rank() -> bool:
+    """Whether a launcher, ours or torchrun, started this process."""
+    return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+@contextmanager
+def joined() -> Iterator[World]:
+    """Meet the other ranks that the launcher started."""
+    if not is_rank():
+        yield alone()
+        return
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        os.environ.get(STORE_VARIABLE, "env://"),
+        PATIENCE,
+        world_size=size,
+        rank=rank,
+        device_id=device if on_gpu else None,
+    )
+    yield World(device, rank, size, dist.new_group(backend="gloo", timeout=PATIENCE))
+    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Scoring embryos, measuring the scores, and the report."""

@@ -1,0 +1,56 @@
+"""Run an encoder over samples, each exactly once however many ranks share the work."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from embryo_dist.distributed.collectives import gather
+from embryo_dist.distributed.world import World
+from embryo_dist.models.encoder import Encoder, as_images
+from embryo_dist.terminal import Progress
+
+Reader = Callable[[NDArray[np.int64]], Tensor | NDArray[np.uint8]]
+"""Gives the stored pixels of some rows, as `Shards.read` does."""
+
+IMAGES_AT_ONCE = {"cpu": 16, "cuda": 128}
+
+
+def over_symmetries(network: nn.Module, images: Tensor) -> Tensor:
+    """The mean output over the 8 flips and quarter turns: an embryo has no way up."""
+    views = [side.flip(axes) for side in (images, images.transpose(2, 3)) for axes in ([], [2], [3], [2, 3])]
+    outputs: Tensor = network(torch.cat(views).contiguous(memory_format=torch.channels_last))
+    return outputs.unflatten(0, (8, -1)).mean(0)
+
+
+@torch.no_grad()
+def features(
+    encoder: Encoder,
+    read: Reader,
+    rows: NDArray[np.int64],
+    world: World,
+    *,
+    symmetric: bool,
+    bf16: bool = False,
+) -> Tensor:
+    """The features of `rows`, [rows, width] on the CPU of every rank. `encoder` is on `world.device`.
+
+    Scores that users see come from `symmetric` features in full fp32, so that they repeat on any device.
+    """
+    mine = rows[world.share(len(rows))]
+    at_once = IMAGES_AT_ONCE[world.device.type] // (8 if symmetric else 1)
+    found = torch.empty(len(mine), encoder.width, device=world.device)
+    with (
+        Progress("scoring", len(mine)) as progress,
+        torch.autocast(world.device.type, torch.bfloat16, enabled=bf16),
+        torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False),
+    ):
+        for start in range(0, len(mine), at_once):
+            images = as_images(torch.as_tensor(read(mine[start : start + at_once]), device=world.device))
+            found[start : start + at_once] = (
+                over_symmetries(encoder, images) if symmetric else encoder(images)
+            )
+            progress.advance(len(images))
+    return gather(found, world.counts(len(rows))).cpu()

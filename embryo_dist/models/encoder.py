@@ -1,0 +1,89 @@
+"""The encoder: images in, one feature vector each out."""
+
+from pathlib import Path
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from embryo_dist.config.schema import nearest
+from embryo_dist.errors import UserError
+from embryo_dist.models import cbr
+
+
+class Encoder(nn.Module):
+    """Maps images [n, channels, size, size] in 0..1 to features [n, width]."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: str, channels: int, size: int, weights: Path | None = None) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.net = (
+            cbr.CBR(backbone, channels)
+            if backbone in cbr.SHAPES
+            else _timm(backbone, channels, size, weights)
+        )
+        self.width: int = self.net.head_hidden_size  # Not num_features: VGG16's dense layers widen them.
+        self.block_ends: list[str] = [f"net.{level['module']}" for level in self.net.feature_info]
+        """The submodules whose outputs end a block (a stage of a CNN, a layer of a ViT), input first."""
+        for name in ("mean", "std"):
+            published = torch.tensor(self.net.pretrained_cfg[name])
+            fitted = published if len(published) == channels else published.mean().repeat(channels)
+            self.register_buffer(name, fitted.view(-1, 1, 1))
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        features: Tensor = self.net((images - self.mean) / self.std)
+        return features
+
+    def blocks(self) -> list[list[nn.Module]]:
+        """The modules of each block, input first. Whatever follows the last block belongs to it."""
+        names, modules = zip(*self.net.named_modules(prefix="net"), strict=True)
+        stops = [names.index(end) + len(list(self.get_submodule(end).modules())) for end in self.block_ends]
+        bounds = [0, *stops[:-1], len(modules)]
+        blocks = [list(modules[start:stop]) for start, stop in zip(bounds, bounds[1:], strict=False)]
+        return [block for block in blocks if any(list(module.parameters(recurse=False)) for module in block)]
+
+    def unfreeze(self, count: int | str) -> None:
+        """Train the last `count` blocks, or "all". The others, with their BatchNorm, stay as they are.
+
+        BatchNorm is the only module ever put in training mode, which keeps dropout and drop-path off.
+        """
+        blocks = self.blocks()
+        frozen = 0 if isinstance(count, str) else len(blocks) - count
+        if frozen < 0:
+            raise UserError(f"{self.backbone} has {len(blocks)} blocks, so --unfreeze cannot be {count}.")
+        self.eval().requires_grad_(False)
+        for block in blocks[frozen:]:
+            for module in block:
+                module.training = isinstance(module, _BatchNorm)
+                for parameter in module.parameters(recurse=False):
+                    parameter.requires_grad_(True)
+
+
+def as_images(pixels: Tensor) -> Tensor:
+    """Stored pixels, uint8 [n, size, size, channels], as an encoder takes them (and channels-last)."""
+    return pixels.permute(0, 3, 1, 2).to(torch.get_default_dtype()) / 255
+
+
+def check_backbone(name: str) -> None:
+    if name not in cbr.SHAPES and not timm.is_model(name):
+        raise UserError(f"There is no backbone {name}: {nearest(name, [*cbr.SHAPES, *timm.list_models()])}")
+
+
+def _timm(name: str, channels: int, size: int, weights: Path | None) -> nn.Module:
+    check_backbone(name)
+    published = timm.get_pretrained_cfg(name)
+    sized = {"img_size": size} if published and published.fixed_input_size else {}
+    network: nn.Module = timm.create_model(
+        name,
+        pretrained=weights is not None,
+        pretrained_cfg_overlay={"file": str(weights), "custom_load": False} if weights else None,
+        num_classes=0,
+        in_chans=channels,
+        **sized,
+    )
+    return network

@@ -1,0 +1,82 @@
+"""model.safetensors: the weights and all that prediction needs, and nothing about any patient."""
+
+import json
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from embryo_dist.config.preprocessing import Preprocessing
+from embryo_dist.config.schema import from_values, record, to_values
+from embryo_dist.errors import UserError
+from embryo_dist.files import atomic
+from embryo_dist.models.encoder import Encoder
+
+FORMAT = 1
+
+
+@record
+class Card:
+    backbone: str
+    method: str
+    preprocessing: Preprocessing
+    task: str | None = None
+    """None for an encoder that was trained without labels: it has no classifier."""
+    hpi: float | None = None
+    classes: tuple[str, ...] = ()
+    """The positive class is the last."""
+    threshold: float = 0.5
+    """With two classes, the score from which an embryo is called positive."""
+    calibrated: bool = False
+    """Whether the threshold, and a calibration that is part of the classifier, were fitted on validation."""
+
+
+class Model(nn.Module):
+    """Maps images to one logit a class."""
+
+    def __init__(self, card: Card, encoder: Encoder) -> None:
+        super().__init__()
+        self.card = card
+        self.encoder = encoder
+        self.classifier = nn.Linear(encoder.width, len(card.classes)) if card.classes else nn.Identity()
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(self.encoder(images))
+        return logits
+
+
+def save_model(model: Model, path: Path) -> None:
+    metadata = {"format": str(FORMAT), "card": json.dumps(to_values(model.card))}
+    with atomic(path) as scratch:
+        scratch.write_bytes(safetensors.torch.save(portable(model.state_dict()), metadata))
+
+
+def load_model(path: Path) -> Model:
+    card = load_card(path)
+    model = Model(card, Encoder(card.backbone, card.preprocessing.channels, card.preprocessing.size))
+    model.load_state_dict(safetensors.torch.load_file(path))
+    return model
+
+
+def load_card(path: Path) -> Card:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}): copy it again.") from None
+    if "card" not in metadata:
+        raise UserError(f"{path} is not a model that embryo-dist trained.")
+    if metadata["format"] != str(FORMAT):
+        raise UserError(f"{path} is a model of format {metadata['format']}: upgrade embryo-dist to open it.")
+    return from_values(Card, json.loads(metadata["card"]))
+
+
+def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU, laid out as safetensors wants them."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }

@@ -1,0 +1,1 @@
+"""From users' exports to WebDataset shards, and back to pixels."""

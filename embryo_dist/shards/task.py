@@ -1,0 +1,99 @@
+"""One question asked of the shards: a label column at one time, with its classes in order."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embryo_dist.config.schema import nearest
+from embryo_dist.errors import UserError
+from embryo_dist.shards.reading import Shards
+
+POSITIVE_WORDS = frozenset({
+    "1", "1.0", "true", "yes", "y", "positive", "pos", "+", "viable", "good", "high", "top", "usable",
+    "blastocyst", "euploid", "implanted", "pregnant", "live birth", "cancer", "tumour", "tumor", "malignant",
+})  # fmt: skip
+NEGATIVE_WORDS = frozenset({
+    "0", "0.0", "false", "no", "n", "negative", "neg", "-", "nonviable", "inviable", "poor", "bad", "low",
+    "unusable", "arrested", "discarded", "aneuploid", "benign",
+})  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    shards: Shards
+    column: str
+    hpi: float | None
+    classes: tuple[str, ...]
+    """The positive class is the last."""
+
+    def rows(self, split: str) -> NDArray[np.int64]:
+        """The rows of `shards.samples` in `split` that have this time and a label."""
+        samples = self.shards.samples
+        wanted = (samples["split"] == split) & (samples[self.column] != "")
+        return np.flatnonzero(wanted if self.hpi is None else wanted & (samples["hpi"] == self.hpi))
+
+    def labels(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Each row's index into `classes`."""
+        names = self.shards.samples[self.column].iloc[rows]
+        if unknown := set(names) - set(self.classes):
+            raise UserError(
+                f"Column {self.column} has the class {min(unknown)}, which is not among the training "
+                f"classes ({', '.join(self.classes)}): map it to one of them when building the shards."
+            )
+        return names.map({name: index for index, name in enumerate(self.classes)}).to_numpy(np.int64)
+
+
+def choose_task(shards: Shards, column: str | None, hpi: float | None, positive: str | None) -> Task:
+    """The task that a user's words mean; what they leave open is taken from the shards."""
+    column = _choose_column(shards, column)
+    unordered = Task(shards, column, choose_time(shards, hpi), ())
+    names = sorted(set(shards.samples[column].iloc[unordered.rows("train")]))
+    if len(names) < 2:
+        found = f"only the class {names[0]}" if names else "no label"
+        raise UserError(
+            f"Task {column} has {found} in the training split, and needs two classes or more: "
+            "label more embryos or choose another --task."
+        )
+    positive = _choose_positive(names, positive)
+    return Task(shards, column, unordered.hpi, (*(name for name in names if name != positive), positive))
+
+
+def choose_time(shards: Shards, hpi: float | None) -> float | None:
+    """`hpi` if the shards have it; by default their latest time."""
+    times = shards.manifest.preprocessing.hpi
+    if hpi is None:
+        return max(times, default=None)
+    if hpi not in times:
+        held = f"frames at {', '.join(f'{time:g}' for time in times)} hpi" if times else "no times"
+        raise UserError(f"These shards hold {held}, so --hpi cannot be {hpi:g}.")
+    return hpi
+
+
+def _choose_column(shards: Shards, column: str | None) -> str:
+    columns = list(shards.manifest.labels)
+    if not columns:
+        raise UserError("These shards have no labels: build them with --labels, or use --method simclr.")
+    if column is None:
+        if len(columns) > 1 and "viability" not in columns:
+            raise UserError(f"Say which column to learn with --task: choose from {', '.join(columns)}.")
+        return columns[0] if len(columns) == 1 else "viability"
+    if column.lower() not in columns:
+        raise UserError(f"These shards have no column {column}: {nearest(column, columns)}")
+    return column.lower()
+
+
+def _choose_positive(names: list[str], positive: str | None) -> str:
+    if positive is not None:
+        spelt = {name.casefold(): name for name in names}
+        if positive.casefold() not in spelt:
+            raise UserError(f"--positive {positive} is not a class of this task: {nearest(positive, names)}")
+        return spelt[positive.casefold()]
+
+    def favour(name: str) -> int:
+        words = name.casefold().replace("_", " ").replace("-", " ").split() or [name]
+        if words[0] in {"non", "not", *NEGATIVE_WORDS}:
+            return -1
+        return int(words[0] in POSITIVE_WORDS or " ".join(words) in POSITIVE_WORDS)
+
+    return max(reversed(names), key=favour)

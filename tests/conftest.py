@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "EMBRYO_TEST_DATA" not in os.environ:
+        pytest.skip("EMBRYO_TEST_DATA does not name the folder of real images")
+    return Path(os.environ["EMBRYO_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def blob_shards(tmp_path_factory):
+    from tests import packing
+
+    return packing.blobs(tmp_path_factory.mktemp("blobs"))
