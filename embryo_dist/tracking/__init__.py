@@ -1,0 +1,1 @@
+"""Weights & Biases: what a run logs, and the workspaces that show it."""
