@@ -1,28 +1,134 @@
-"""Find the embryo in a frame."""
+"""Find the embryo in a frame, with no training.
+
+A well is flat, and its rim and tooling marks each run one way. Cells alone vary in every direction
+at once. So the embryo is the disc that holds the most of such texture and ends at an outline.
+"""
 
 from dataclasses import dataclass
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+SIDE = 160
+"""The shorter side of the frame as it is searched. Lengths below are in these pixels."""
+RADII = np.arange(20, 81)
+"""An embryo spans from a quarter of the frame to all of it."""
+FAINTEST = 0.015
+"""The contrast (change a pixel, as a share of the light) that parts embryos from empty wells. It lies
+between a zygote, the faintest of embryos, and a well full of debris."""
+OUTLINE_WORTH = 12
+"""A sharp outline counts as much as a band of cells this wide."""
+
+_ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
+_REACH = 8
+_SHIFTS = np.mgrid[-_REACH : _REACH + 1, -_REACH : _REACH + 1].reshape(2, -1).T
+# To first order, shifting a circle moves its crossing of each ray by the shift along that ray.
+_OUTWARD = np.rint(_SHIFTS @ [np.cos(_ANGLES), np.sin(_ANGLES)]).astype(int)  # [shifts, rays]
+_DISTANCES = np.arange(RADII[-1] + 2 * _REACH, dtype=np.float32)
 
 
 @dataclass(frozen=True)
 class Location:
-    """The embryo's centre and diameter, in frame pixels."""
+    """The embryo's centre and its diameter inside the zona, in frame pixels."""
 
     x: float
     y: float
     diameter: float
     confidence: float
+    """From 0 to 1."""
     present: bool
 
 
 def locate(frame: np.ndarray) -> Location:
-    """Locate the embryo in a uint8 [H, W] frame by its texture."""
-    scale = min(frame.shape) / 128
-    size = round(frame.shape[1] / scale), round(frame.shape[0] / scale)
-    small = cv2.resize(frame, size, interpolation=cv2.INTER_AREA).astype(np.float32)
-    detail = np.abs(small - cv2.medianBlur(small, 5)) / (cv2.blur(small, (15, 15)) + small.mean() + 1)
-    texture = cv2.blur(np.minimum(detail, 0.02), (55, 55), borderType=cv2.BORDER_CONSTANT)
-    _, peak, _, (x, y) = cv2.minMaxLoc(texture)
-    return Location((x + 0.5) * scale, (y + 0.5) * scale, 64 * scale, peak / 0.02, peak > 0.003)
+    """Locate the embryo in one focal plane, uint8 [H, W]."""
+    height, width = frame.shape
+    scale = max(min(height, width), max(height, width) / 4) / SIDE  # A thin strip must not cost more.
+    size = max(round(width / scale), 4), max(round(height / scale), 4)
+    image = cv2.resize(frame.astype(np.float32), size, interpolation=cv2.INTER_AREA)
+    light = _light(image)
+    texture = _texture(image) / light
+    # Cells are judged against the frame's busiest part, so that its contrast does not matter.
+    level = max(_busiest(texture), FAINTEST / 2) / 3
+    cells = 2 * texture**2 / (texture**2 + level**2) - 1  # -1 for the well, 1 for cells
+
+    x, y = _fullest_disc(cells)
+    for _ in range(2):
+        edges = _edges(image, light, x, y)
+        x, y, radius = _best_circle(_rays(cells + 0.5, x, y) - 0.5, edges / (edges + 4 * level), x, y)
+
+    contrast = _contrast(_rays(texture, x, y), _edges(image, light, x, y), radius)
+    confidence = contrast**2 / (contrast**2 + FAINTEST**2)
+    x, y = np.clip([(x + 0.5) * scale, (y + 0.5) * scale], 0, [width, height]).tolist()
+    return Location(x, y, 2 * radius * scale, confidence, confidence >= 0.5)
+
+
+def _light(image: np.ndarray) -> np.ndarray:
+    """The brightness around each pixel, less most of any haze, and kept clear of zero in the shadows."""
+    blurred = cv2.blur(image, (15, 15))
+    blurred -= 0.75 * blurred.min()
+    light: np.ndarray = blurred + blurred.mean() / 4 + 4
+    return light
+
+
+def _texture(image: np.ndarray) -> np.ndarray:
+    """The slope of the image in the direction where it varies least, less what noise explains."""
+    dx, dy = cv2.Scharr(image, -1, 1, 0, scale=1 / 32), cv2.Scharr(image, -1, 0, 1, scale=1 / 32)
+    xx, yy, xy = (cv2.GaussianBlur(product, (9, 9), 1.5) for product in (dx * dx, dy * dy, dx * dy))
+    mean, spread = (xx + yy) / 2, cv2.magnitude((xx - yy) / 2, xy)
+    least, most = np.maximum(mean - spread, 0), mean + spread  # The structure tensor's eigenvalues.
+    exposed = least[(image > image.mean() / 2) & (image < 250)][::5]  # Clipped pixels have no noise.
+    noise = 2 * float(np.quantile(exposed, 0.1)) if exposed.size else 0
+    # A strong edge that curves, as the rim does, leaks a little into the other direction.
+    texture: np.ndarray = np.sqrt(np.maximum(least - noise, 0)) - 0.15 * np.sqrt(most)
+    return np.maximum(texture, 0)
+
+
+def _quarter(image: np.ndarray) -> np.ndarray:
+    return cv2.resize(image, None, fx=1 / 4, fy=1 / 4, interpolation=cv2.INTER_AREA)
+
+
+def _busiest(texture: np.ndarray) -> float:
+    """The highest median texture of any window the size of a small embryo. Lettering is too thin for it."""
+    thousandths = cv2.convertScaleAbs(np.pad(_quarter(texture), 1), alpha=1000)
+    return float(cv2.medianBlur(thousandths, 13).max()) / 1000
+
+
+def _fullest_disc(cells: np.ndarray) -> tuple[float, float]:
+    """The rough centre of the disc with the greatest sum. Beyond the frame, a pixel counts -0.5."""
+    coarse = _quarter(cells) + 0.5
+    peaks = []
+    for radius in RADII[4::8] // 4:
+        disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2).astype(np.float32)
+        _, peak, _, centre = cv2.minMaxLoc(cv2.filter2D(coarse, -1, disc, borderType=cv2.BORDER_CONSTANT))
+        peaks.append((peak - 0.5 * disc.sum(), centre))
+    _, (x, y) = max(peaks)
+    return 4 * x + 1.5, 4 * y + 1.5
+
+
+def _rays(image: np.ndarray, x: float, y: float) -> np.ndarray:
+    """The image along rays from a point, [rays, distances]; zero beyond the frame."""
+    shape = len(_DISTANCES), len(_ANGLES)
+    return cv2.warpPolar(image, shape, (x, y), len(_DISTANCES), cv2.INTER_LINEAR | cv2.WARP_FILL_OUTLIERS)
+
+
+def _edges(image: np.ndarray, light: np.ndarray, x: float, y: float) -> np.ndarray:
+    """How fast the image changes along each ray."""
+    edges: np.ndarray = np.abs(np.gradient(_rays(image, x, y), axis=1)) * _rays(1 / light, x, y)
+    return edges
+
+
+def _best_circle(cells: np.ndarray, edges: np.ndarray, x: float, y: float) -> tuple[float, float, int]:
+    """Of the circles centred near where the rays start, the one with most cells within and edges on it."""
+    worth = np.cumsum(cells * _DISTANCES, axis=1) + OUTLINE_WORTH * edges * _DISTANCES
+    by_radius = sliding_window_view(worth, len(RADII), axis=1)
+    totals = by_radius[np.arange(len(_ANGLES)), RADII[0] + _OUTWARD].sum(axis=1)  # [shifts, radii]
+    shift, radius = np.unravel_index(totals.argmax(), totals.shape)
+    return float(x + _SHIFTS[shift, 0]), float(y + _SHIFTS[shift, 1]), int(RADII[radius])
+
+
+def _contrast(texture: np.ndarray, edges: np.ndarray, radius: int) -> float:
+    """An embryo has texture and an outline on every side. Debris and lettering fail on their worst rays."""
+    within = texture[:, radius // 4 : max(radius * 6 // 7, RADII[0] * 4 // 3)].mean(axis=1)
+    outline = edges[:, radius - 4 : radius + 3].max(axis=1)
+    return float(np.sqrt(np.quantile(within, 0.25) * np.quantile(outline, 0.1)))
