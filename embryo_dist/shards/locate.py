@@ -19,6 +19,10 @@ FAINTEST = 0.015
 between a zygote, the faintest of embryos, and a well full of debris."""
 OUTLINE_WORTH = 12
 """A sharp outline counts as much as a band of cells this wide."""
+CAVITY = 0.7
+"""The share of an embryo's radius that may be hollow, as a blastocyst's is."""
+UNSEEN = -0.5
+"""What a pixel beyond the frame counts, where cells count 1 and the well -1."""
 
 _ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
 _REACH = 8
@@ -50,12 +54,13 @@ def locate(frame: np.ndarray) -> Location:
     texture = _texture(image) / light
     # Cells are judged against the frame's busiest part, so that its contrast does not matter.
     level = max(_busiest(texture), FAINTEST / 2) / 3
-    cells = 2 * texture**2 / (texture**2 + level**2) - 1  # -1 for the well, 1 for cells
+    cells = 2 * texture**2 / (texture**2 + level**2) - 1
 
     x, y = _fullest_disc(cells)
     for _ in range(2):
         edges = _edges(image, light, x, y)
-        x, y, radius = _best_circle(_rays(cells + 0.5, x, y) - 0.5, edges / (edges + 4 * level), x, y)
+        outline = edges / (edges + 4 * level)
+        x, y, radius = _best_circle(_rays(cells - UNSEEN, x, y) + UNSEEN, outline, x, y)
 
     contrast = _contrast(_rays(texture, x, y), _edges(image, light, x, y), radius)
     confidence = contrast**2 / (contrast**2 + FAINTEST**2)
@@ -94,16 +99,29 @@ def _busiest(texture: np.ndarray) -> float:
     return float(cv2.medianBlur(thousandths, 13).max()) / 1000
 
 
+def _pardon(cells: np.ndarray) -> np.ndarray:
+    """What to add within the cavity, where a flat pixel counts only a little against a disc."""
+    pardon: np.ndarray = np.maximum(-0.3 - cells, 0)
+    return pardon
+
+
+def _disc_sums(image: np.ndarray, radius: int, beyond: float = 0) -> np.ndarray:
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2).astype(np.float32)
+    sums: np.ndarray = cv2.filter2D(image - beyond, -1, disc, borderType=cv2.BORDER_CONSTANT)
+    return sums + beyond * float(disc.sum())
+
+
 def _fullest_disc(cells: np.ndarray) -> tuple[float, float]:
-    """The rough centre of the disc with the greatest sum. Beyond the frame, a pixel counts -0.5."""
-    coarse = _quarter(cells) + 0.5
-    peaks = []
-    for radius in RADII[4::8] // 4:
-        disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1,) * 2).astype(np.float32)
-        _, peak, _, centre = cv2.minMaxLoc(cv2.filter2D(coarse, -1, disc, borderType=cv2.BORDER_CONSTANT))
-        peaks.append((peak - 0.5 * disc.sum(), centre))
-    _, (x, y) = max(peaks)
-    return 4 * x + 1.5, 4 * y + 1.5
+    """The rough centre of the disc that holds the most cells and the least well."""
+    coarse = _quarter(cells)
+    totals = np.array(
+        [
+            _disc_sums(coarse, radius, UNSEEN) + _disc_sums(_pardon(coarse), round(CAVITY * radius))
+            for radius in RADII[4::8] // 4
+        ]
+    )
+    _, y, x = np.unravel_index(totals.argmax(), totals.shape)
+    return 4 * float(x) + 1.5, 4 * float(y) + 1.5
 
 
 def _rays(image: np.ndarray, x: float, y: float) -> np.ndarray:
@@ -118,9 +136,10 @@ def _edges(image: np.ndarray, light: np.ndarray, x: float, y: float) -> np.ndarr
     return edges
 
 
-def _best_circle(cells: np.ndarray, edges: np.ndarray, x: float, y: float) -> tuple[float, float, int]:
-    """Of the circles centred near where the rays start, the one with most cells within and edges on it."""
-    worth = np.cumsum(cells * _DISTANCES, axis=1) + OUTLINE_WORTH * edges * _DISTANCES
+def _best_circle(cells: np.ndarray, outline: np.ndarray, x: float, y: float) -> tuple[float, float, int]:
+    """Of the circles centred near where the rays start, the one with the most cells and outline."""
+    worth = np.cumsum(cells * _DISTANCES, axis=1) + OUTLINE_WORTH * outline * _DISTANCES
+    worth += np.cumsum(_pardon(cells) * _DISTANCES, axis=1)[:, (CAVITY * _DISTANCES).astype(int)]
     by_radius = sliding_window_view(worth, len(RADII), axis=1)
     totals = by_radius[np.arange(len(_ANGLES)), RADII[0] + _OUTWARD].sum(axis=1)  # [shifts, radii]
     shift, radius = np.unravel_index(totals.argmax(), totals.shape)
