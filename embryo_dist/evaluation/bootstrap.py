@@ -1,0 +1,88 @@
+"""95% intervals from a bootstrap over patients: the embryos of one patient are not independent."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import ndtr, ndtri, stdtrit
+
+Floats = NDArray[np.float64]
+Statistic = Callable[[Floats], Mapping[str, Floats]]
+"""Given how often each row counts, [draws, rows], some named figures, [draws] each: NaN where undefined."""
+
+RESAMPLES = 2000
+WEIGHTS_AT_ONCE = 2_000_000
+TOO_FEW = "an interval needs two patients or more"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float | None
+    interval: tuple[float, float] | None = None
+    reason: str | None = None
+    """Why the value, or else the interval, is missing."""
+
+
+def resample(patients: ArrayLike, statistic: Statistic) -> dict[str, Floats]:
+    """Each figure on the rows as they are (draw 0), and then on each resample of their patients.
+
+    Equal `patients` give equal resamples, so the difference between two results is a paired one.
+    """
+    owner, names = pd.factorize(np.asarray(patients), sort=True)
+    count = len(names)
+    random = np.random.default_rng(0)
+    at_once = max(1, WEIGHTS_AT_ONCE // max(len(owner), 1))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        parts = [statistic(np.ones((1, len(owner))))]
+        for start in range(0, RESAMPLES if count else 0, at_once):
+            draws = min(at_once, RESAMPLES - start)
+            picks = random.integers(count, size=(draws, count)) + count * np.arange(draws)[:, None]
+            times = np.bincount(picks.ravel(), minlength=picks.size).reshape(draws, count)
+            parts.append(statistic(times.astype(float)[:, owner]))
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def estimate(draws: Floats, patients: int, undefined: str = "there are no embryos") -> Estimate:
+    """A figure with its percentile interval, widened as Student's t is for few `patients`."""
+    if np.isnan(draws[0]):
+        return Estimate(None, reason=undefined)
+    if patients < 2:
+        return Estimate(float(draws[0]), reason=TOO_FEW)
+    tail = ndtr(-_reach(patients))
+    low, high = np.nanquantile(draws[1:], [tail, 1 - tail])
+    return Estimate(float(draws[0]), (float(low), float(high)))
+
+
+def estimate_share(draws: Floats, patients: int, undefined: str) -> Estimate:
+    """A figure in 0..1 with Wilson's interval, at the sample size that its bootstrap variance implies.
+
+    Percentiles would be too narrow near 1, and would call ten right answers out of ten a certainty.
+    """
+    plain = estimate(draws, patients, undefined)
+    if plain.interval is None:
+        return plain
+    share, variance = float(draws[0]), np.nanvar(draws[1:])
+    if variance > 1e-15 and 0 < share < 1:
+        pull = _reach(patients) ** 2 * variance / (share * (1 - share))
+    else:
+        pull = ndtri(0.975) ** 2 / patients
+    centre, half = share + pull / 2, np.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = np.clip([(centre - half) / (1 + pull), (centre + half) / (1 + pull)], [0, share], [share, 1])
+    return Estimate(share, (float(low), float(high)))
+
+
+def tabulate(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
+    """As results.json holds figures: plain numbers, with `intervals` and `reasons` beside them."""
+    return {
+        **{name: found.value for name, found in estimates.items()},
+        "intervals": {name: found.interval and list(found.interval) for name, found in estimates.items()},
+        "reasons": {name: found.reason for name, found in estimates.items() if found.reason},
+    }
+
+
+def _reach(patients: int) -> float:
+    """How many bootstrap standard errors a 95% interval reaches each way."""
+    return float(stdtrit(patients - 1, 0.975) * np.sqrt(patients / (patients - 1)))

@@ -1,0 +1,75 @@
+"""Read a clinic's own columns: as groups to report on, or as grades to compare the model with."""
+
+import numpy as np
+import pandas as pd
+
+from embryo_dist.config.schema import nearest
+from embryo_dist.errors import UserError
+
+MOST_GROUPS = 100
+MOST_UNBANDED = 8
+BLANK = "(blank)"
+GARDNER = r"^([1-6])\s*([A-D])[+-]?([A-D])[+-]?$"
+
+
+def column(samples: pd.DataFrame, name: str) -> pd.Series:
+    known = [title for title in samples if title not in ("key", "shard", "offset", "hpi")]
+    if name.strip().lower() not in known:
+        raise UserError(f"These shards have no column {name}: {nearest(name, known)}")
+    return samples[name.strip().lower()]
+
+
+def groups(samples: pd.DataFrame, name: str) -> pd.Series:
+    """Each sample's group, as an ordered category. A measurement, such as an age, is cut at its quartiles."""
+    cells = column(samples, name)
+    numbers = _numbers(cells)
+    if numbers is not None and numbers.nunique() > MOST_UNBANDED and not _are_codes(cells):
+        bands = numbers.groupby(pd.qcut(numbers, 4, labels=False, duplicates="drop"))
+        lows, highs = bands.transform("min"), bands.transform("max")
+        cells = (lows.map("{:g}".format) + " to " + highs.map("{:g}".format)).where(numbers.notna(), "")
+    order = np.argsort((cells if numbers is None else numbers).to_numpy(), kind="stable")
+    names = [value for value in cells.iloc[order].unique() if value]
+    if len(names) > MOST_GROUPS:
+        raise UserError(
+            f"Column {name} has {len(names)} values, and --subgroups takes at most {MOST_GROUPS}: "
+            "add a coarser column to the label table."
+        )
+    return cells.replace("", BLANK).astype(pd.CategoricalDtype([*dict.fromkeys([*names, BLANK])]))
+
+
+def grades(samples: pd.DataFrame, wanted: str) -> tuple[pd.Series, str | None]:
+    """The column that `--against` names, as numbers that rise with the grade (NaN for a blank).
+
+    Also says how it was ordered, or None for plain numbers, which may run either way.
+    """
+    name, _, listed = wanted.partition("=")
+    cells = column(samples, name).str.strip().str.upper()
+    given = cells[cells != ""]
+    if listed:
+        order = [grade.strip().upper() for grade in listed.split(",")]
+        if missing := sorted(set(given) - set(order)):
+            raise UserError(f"--against {wanted} leaves out the grade {missing[0]}: list every grade.")
+        return given.map(lambda grade: -order.index(grade)).reindex(cells.index), f"best first: {listed}"
+    if (numbers := _numbers(cells)) is not None:
+        return numbers, None
+    if given.str.fullmatch("[A-F]").all():
+        return -given.map(ord).reindex(cells.index), "A is best"
+    if (parts := given.str.extract(GARDNER)).notna().all(axis=None):
+        rank = parts[0].astype(int) - 10 * (parts[1].map(ord) + parts[2].map(ord))
+        return rank.reindex(cells.index), "Gardner grades, by their two letters and then by expansion"
+    raise UserError(
+        f"Column {name} is not all numbers, letters or Gardner grades, so give its order, best first: "
+        f"--against {name}=BEST,...,WORST."
+    )
+
+
+def _numbers(cells: pd.Series) -> pd.Series | None:
+    """The cells as numbers, if all but the blanks are."""
+    numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
+    return numbers if np.isfinite(numbers[cells != ""]).all() else None
+
+
+def _are_codes(cells: pd.Series) -> bool:
+    """Whether the numbers only name things, as clinics 1 to 12 or 007 do."""
+    named = any(word in str(cells.name) for word in ("clinic", "site", "centre", "center", "incubator"))
+    return named or bool(cells.str.match(r"0\d").any())

@@ -1,0 +1,30 @@
+"""The end of `train`: calibrate on validation, save the model, and only then look at the test scores."""
+
+from typing import Any
+
+from torch import Tensor
+
+from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.evaluation.calibration import calibrate
+from embryo_dist.evaluation.report import Evidence, versions, write_report
+from embryo_dist.evaluation.scores import Indices, score_rows
+from embryo_dist.models.saved import Model, save_model
+from embryo_dist.runs import Run
+from embryo_dist.shards.task import Task
+
+
+def conclude(
+    run: Run,
+    model: Model,
+    task: Task,
+    rows: dict[str, Indices],
+    features: dict[str, Tensor],
+    options: ReportOptions,
+) -> dict[str, Any]:
+    """Finish `run`, whose classifier is class-balanced. `rows` and `features` have `val` and `test`."""
+    model.eval()
+    calibration = calibrate(model, features["val"], task.labels(rows["val"]))
+    save_model(model, run.model_file)
+    val, test = (score_rows(model, task, rows[split], features[split]) for split in ("val", "test"))
+    evidence = Evidence(run, model, task, test, features["test"], val, calibration, versions())
+    return write_report(evidence, options, run.folder)

@@ -1,0 +1,76 @@
+"""Grad-CAM: where in an image the evidence for a class lies."""
+
+import math
+
+import matplotlib
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from embryo_dist.evaluation.scores import Indices
+from embryo_dist.models.encoder import Encoder, as_images
+from embryo_dist.models.saved import Model
+from embryo_dist.shards.reading import Pixels
+
+AT_ONCE = 8
+
+
+def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float32]:
+    """For stored `pixels` [n, size, size, channels], a map [n, size, size] in 0..1 for each one's class."""
+    maps = np.empty(pixels.shape[:3], np.float32)
+    for start in range(0, len(pixels), AT_ONCE):
+        batch = slice(start, start + AT_ONCE)
+        maps[batch] = _maps(model, pixels[batch], classes[batch]).cpu().numpy()
+    return maps
+
+
+def visible(pixels: Pixels, colour: bool) -> Pixels:
+    """One sample as a person would look at it: its colours, or its central plane."""
+    return pixels if colour else pixels[..., [pixels.shape[2] // 2] * 3]
+
+
+def overlay(image: Pixels, heat: NDArray[np.float32]) -> Pixels:
+    """`heat` painted over a `visible` image."""
+    cover = 0.6 * heat[..., None]
+    paint = matplotlib.colormaps["turbo"](heat, bytes=True)[..., :3]
+    painted: Pixels = (image * (1 - cover) + paint * cover).astype(np.uint8)
+    return painted
+
+
+@torch.enable_grad()
+def _maps(model: Model, pixels: Pixels, classes: Indices) -> Tensor:
+    device = model.encoder.mean.device
+    kept: list[Tensor] = []
+
+    def keep(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+        kept.append(output.detach().requires_grad_())
+        return kept[-1].clone()  # The next layer may work in place.
+
+    with _last_spatial_layer(model.encoder).register_forward_hook(keep):
+        logits = model(as_images(torch.tensor(pixels, device=device)))
+    margins = logits - logits.mean(1, keepdim=True)
+    (gradient,) = torch.autograd.grad(margins[range(len(pixels)), classes.tolist()].sum(), kept[-1])
+    activation, gradient = (_as_grid(model.encoder, tensor) for tensor in (kept[-1].detach(), gradient))
+    # Attention gives each patch a gradient of its own, which a mean over the image would wash out.
+    weights = gradient if kept[-1].ndim == 3 else gradient.mean((2, 3), keepdim=True)
+    heat = (weights * activation).sum(1, keepdim=True).relu()
+    heat = functional.interpolate(heat, pixels.shape[1:3], mode="bilinear")[:, 0]
+    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
+
+
+def _last_spatial_layer(encoder: Encoder) -> nn.Module:
+    block = encoder.get_submodule(encoder.block_ends[-1])
+    # Where only the class token is read out, patches last matter as they enter the last attention.
+    if getattr(encoder.net, "global_pool", None) == "token" and hasattr(block, "norm1"):
+        return block.get_submodule("norm1")
+    return block
+
+
+def _as_grid(encoder: Encoder, tensor: Tensor) -> Tensor:
+    """A layer's output as [n, channels, height, width]."""
+    if tensor.ndim == 3:  # [n, tokens, channels], the patches last
+        side = math.isqrt(tensor.shape[1] - getattr(encoder.net, "num_prefix_tokens", 0))
+        return tensor[:, -(side**2) :].transpose(1, 2).reshape(len(tensor), -1, side, side)
+    return tensor.permute(0, 3, 1, 2) if getattr(encoder.net, "output_fmt", None) == "NHWC" else tensor

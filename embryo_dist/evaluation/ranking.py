@@ -1,0 +1,88 @@
+"""Choosing among one treatment cycle's embryos, which is a different aim from predicting an outcome."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import rankdata
+
+from embryo_dist.evaluation.bootstrap import Floats, estimate, estimate_share, resample, tabulate
+from embryo_dist.evaluation.scores import Indices, Scores
+
+NO_CHOICE = "no cycle has both a positive embryo and another"
+
+
+def cycles(samples: pd.DataFrame) -> Indices:
+    """A number for each sample's cycle, or for its patient where no cycle is given."""
+    # Clinics number each patient's cycles from 1.
+    keys = [name for name in ("patient", "cycle") if name in samples]
+    return np.asarray(samples.groupby(keys).ngroup())
+
+
+def choices(scores: Scores, score: Floats) -> pd.DataFrame:
+    """How `score` does in each cycle that has both a positive embryo and another."""
+    table = pd.DataFrame({"patient": scores.patients, "positive": scores.positive, "score": score})
+    cycle = cycles(scores.samples)
+    within = table.groupby(cycle)["score"]
+    table["rank"] = within.rank() * table["positive"]
+    table["top"] = table["positive"].astype(float).where(table["score"] == within.transform("max"))
+    each = table.groupby(cycle).agg(
+        patient=("patient", "first"),
+        embryos=("score", "size"),
+        positives=("positive", "sum"),
+        ranks=("rank", "sum"),
+        top=("top", "mean"),  # Embryos tied at the top are picked from at random.
+    )
+    each["pairs"] = each["positives"] * (each["embryos"] - each["positives"])
+    each["ordered"] = each["ranks"] - each["positives"] * (each["positives"] + 1) / 2  # Mann and Whitney's U
+    return each[each["pairs"] > 0]
+
+
+def choice_draws(each: pd.DataFrame) -> dict[str, Floats]:
+    ordered, pairs, top = (each[name].to_numpy(float) for name in ("ordered", "pairs", "top"))
+    return resample(
+        each["patient"],
+        lambda weights: {
+            "concordance": weights @ ordered / (weights @ pairs),
+            "top_positive": weights @ top / weights.sum(1),
+        },
+    )
+
+
+def ranking(scores: Scores) -> dict[str, Any]:
+    each = choices(scores, scores.score)
+    patients = each["patient"].nunique()
+    return {
+        **tabulate({
+            name: estimate_share(draws, patients, NO_CHOICE) for name, draws in choice_draws(each).items()
+        }),
+        "top_positive_by_chance": float((each["positives"] / each["embryos"]).mean()) if len(each) else None,
+        "cycles": len(each),
+        "by": "cycle" if "cycle" in scores.samples and (scores.samples["cycle"] != "").any() else "patient",
+    }  # fmt: skip
+
+
+def kendalls_w(scores: Floats) -> float:
+    """How alike the rows of `scores` [runs, embryos] rank the embryos, from 0 to 1; NaN if all are tied."""
+    ranks = rankdata(scores, axis=1)
+    spread = ranks.var(1).mean()
+    return float(ranks.mean(0).var() / spread) if spread else np.nan
+
+
+def agreement(runs: list[Scores]) -> dict[str, Any]:
+    """Kendall's W between runs that scored the same samples: over them all, and its mean within a cycle."""
+    first, scores = runs[0], np.stack([run.score for run in runs])
+    members = pd.Series(first.patients).groupby(cycles(first.samples)).indices.values()
+    each = pd.DataFrame(
+        [(first.patients[rows[0]], kendalls_w(scores[:, rows])) for rows in members if len(rows) > 1],
+        columns=["patient", "w"],
+    ).dropna()
+    within = each["w"].to_numpy(float)
+    draws = resample(each["patient"], lambda weights: {"w": weights @ within / weights.sum(1)})["w"]
+    overall = kendalls_w(scores) if len(first) else np.nan
+    return {
+        **tabulate({"within_cycles": estimate(draws, each["patient"].nunique(), "no cycle has two embryos")}),
+        "overall": None if np.isnan(overall) else overall,
+        "by_chance": 1 / len(runs),
+        "cycles": len(each),
+    }  # fmt: skip

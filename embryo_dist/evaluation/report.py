@@ -1,0 +1,116 @@
+"""One model's report on one set of shards: predictions.csv, report.html and results.json."""
+
+import platform
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import Tensor
+
+from embryo_dist import __version__
+from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.config.schema import to_values
+from embryo_dist.evaluation import figures
+from embryo_dist.evaluation.metrics import TITLES, measure
+from embryo_dist.evaluation.page import TEMPLATES, write_page
+from embryo_dist.evaluation.results import assess, left_out, say_figures, write_results
+from embryo_dist.evaluation.scores import Scores
+from embryo_dist.models.saved import Model
+from embryo_dist.runs import Run
+from embryo_dist.shards.task import Task
+from embryo_dist.tables import write_table
+from embryo_dist.terminal import say
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """What a report is made from."""
+
+    run: Run
+    model: Model
+    task: Task
+    test: Scores
+    features: Tensor
+    """Those of `test`."""
+    val: Scores | None
+    """None on shards other than the run's own."""
+    calibration: dict[str, Any]
+    trained_with: dict[str, str]
+    """Versions."""
+    split: str = "test"
+    """Which rows of the shards `test` holds: their test split, or `all`."""
+    notes: tuple[str, ...] = ()
+
+
+def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[str, Any]:
+    """Write the three files, results.json last, and print the test figures."""
+    run, model, task, test = evidence.run, evidence.model, evidence.task, evidence.test
+    card, shards = model.card, task.shards
+    splits = {"test": test} if evidence.val is None else {"val": evidence.val, "test": test}
+    results: dict[str, Any] = {
+        "task": task.column,
+        "hpi": task.hpi,
+        "classes": list(card.classes),
+        "positive": card.classes[-1],
+        "threshold": card.threshold if len(card.classes) == 2 else None,
+        "calibration": evidence.calibration,
+        **({} if evidence.val is None else {"val": measure(evidence.val)}),
+        "test": assess(test, shards.samples, options),
+        "left_out": left_out(task),
+        "runs": [str(run.folder)],
+        "shards": shards.fingerprint,
+        "synthetic": shards.manifest.synthetic,
+        "split": evidence.split,
+        "notes": list(evidence.notes),
+        "trained_with": evidence.trained_with,
+    }
+    write_table(pd.concat(scores.table(split) for split, scores in splits.items()), Run(out).predictions_file)
+    write_page(
+        TEMPLATES / "report.html",
+        Run(out).report_file,
+        results=results,
+        titles=TITLES,
+        name=run.folder.name,
+        card=card,
+        preprocessing=to_values(card.preprocessing),
+        config=to_values(run.config()),
+        location=shards.location,
+        sizes=_sizes(task),
+        roc=figures.roc({card.classes[-1]: test}),
+        reliability=figures.reliability(results["test"]["reliability"], card.classes[-1]),
+        tsne=figures.tsne(test, evidence.features),
+        curves=figures.training_curves(run.metrics() if run.metrics_file.is_file() else []),
+        right=figures.gallery(model, shards, test, right=True),
+        wrong=figures.gallery(model, shards, test, right=False),
+    )
+    write_results(results, out)
+    _announce(results, Run(out).report_file)
+    return results
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "timm", "scikit-learn", "numpy")}
+    return {"embryo-dist": __version__, "python": platform.python_version(), **libraries}
+
+
+def _sizes(task: Task) -> dict[str, dict[str, int]]:
+    """The labelled embryos of each split of the shards, and their patients."""
+    patients = {
+        split: task.shards.samples["patient"].iloc[task.rows(split)] for split in ("train", "val", "test")
+    }
+    return {split: {"embryos": len(each), "patients": each.nunique()} for split, each in patients.items()}
+
+
+def _announce(results: dict[str, Any], page: Path) -> None:
+    for note in results["notes"]:
+        say(note)
+    say_figures(results["test"], "Synthetic test samples" if results["synthetic"] else "Test samples")
+    if wholes := results["test"]["aggregate"]:
+        say_figures(wholes, f"By {wholes['by']}")
+    threshold = "" if results["threshold"] is None else f", called from a score of {results['threshold']:.3f}"
+    say(f"The positive class is {results['positive']}{threshold}.")
+    if not results["calibration"]["fitted"]:
+        say(f"Scores are not calibrated and no threshold was fitted: {results['calibration']['reason']}.")
+    say(f"Report: {page}")
