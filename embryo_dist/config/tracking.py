@@ -20,7 +20,7 @@ class TrackingOptions(WandbProject):
     wandb_group: str | None = None
     """The W&B group of this run."""
     wandb_upload: tuple[Literal["predictions", "report", "model"], ...] = ()
-    """Files to give W&B too. `predictions` and `report` hold embryo ids and images; `model` is the weights."""
+    """Files to give W&B too: `predictions` and `report` hold embryo ids and images, `model` the weights."""
 
 
 @record

@@ -4,9 +4,16 @@ import dataclasses
 import re
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from embryo_dist.config.schema import to_values
 from embryo_dist.config.training import Execution, Recipe, TrainConfig
 from embryo_dist.runs import Run
+from embryo_dist.tables import read_table
+
+ROC_STEPS = 20
+FEWEST_IN_A_BIN = 5  # A smaller bin of the calibration curve would all but give one embryo's score.
 
 
 def shared_options(config: TrainConfig) -> dict[str, Any]:
@@ -24,4 +31,42 @@ def shared_options(config: TrainConfig) -> dict[str, Any]:
 
 
 def final_figures(run: Run) -> dict[str, Any]:
-    return {"summary": {}, "points": [], "confusion": None}
+    """The metrics, the points of the test split's ROC and calibration curves, and its confusion matrix."""
+    results = run.results()
+    summary = {
+        f"{split}/{name}": value
+        for split in ("val", "test")
+        for name, value in (results.get(split) or {}).items()
+        if isinstance(value, float)
+    }
+    if not (test := results.get("test")):  # An encoder that was trained without labels.
+        return {"summary": summary, "points": [], "confusion": None}
+    classes = list(test["counts"])
+    calibration = [
+        {"calibration/predicted": group["score"], "calibration/observed": group["observed"]}
+        for group in test["reliability"]
+        if group["embryos"] >= FEWEST_IN_A_BIN
+    ]
+    confusion = pd.DataFrame(test["confusion"], classes, [f"called {name}" for name in classes])
+    return {
+        "summary": summary,
+        "points": _roc(run, classes[-1]) + calibration,
+        "confusion": confusion.to_html(),
+    }
+
+
+def _roc(run: Run, positive: str) -> list[dict[str, float]]:
+    """The curve at fixed false positive rates: its own corners would list the embryos one by one."""
+    test = read_table(run.predictions_file).query("split == 'test'")
+    score, is_positive = test["score"].to_numpy(object).astype(float), (test["label"] == positive).to_numpy()
+    if is_positive.all() or not is_positive.any():
+        return []
+    cuts = np.append(np.sort(score[~is_positive])[::-1], -np.inf)  # Above cuts[k] lie k negatives.
+    allowed = np.arange(ROC_STEPS + 1) * (len(cuts) - 1) // ROC_STEPS
+    return [
+        {
+            "roc/false_positive_rate": point / ROC_STEPS,
+            "roc/true_positive_rate": np.mean(score[is_positive] > cut).item(),
+        }
+        for point, cut in enumerate(cuts[allowed])
+    ]

@@ -13,6 +13,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from embryo_dist.config.training import TrainConfig
+from embryo_dist.errors import Interrupted
 from embryo_dist.files import write_text
 from embryo_dist.runs import Run
 from embryo_dist.terminal import say
@@ -44,8 +45,8 @@ def tracked(lines: Iterator[Line], config: TrainConfig) -> Generator[Line, None,
                 writer.send(start=_attempt(run, config, first=None))
             files = {"predictions": run.predictions_file, "report": run.report_file, "model": run.model_file}
             writer.send(figures=final_figures(run), files=[str(files[name]) for name in config.wandb_upload])
-    except (Exception, KeyboardInterrupt):
-        failed = True
+    except Exception as error:
+        failed = not isinstance(error, Interrupted)
         raise
     finally:
         try:
@@ -101,8 +102,16 @@ class _Writer:
             start_new_session=True,
             text=True,
         )
-        self._finished: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._outbox: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[str] = queue.SimpleQueue()
+        for pump in (self._deliver, self._listen):  # In threads: training never waits on a pipe.
+            threading.Thread(target=pump, daemon=True).start()
+
+    def _deliver(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:  # `finish` reports a death.
+            for message in iter(self._outbox.get, None):
+                print(message, file=pipe, flush=True)
 
     def _listen(self) -> None:
         assert self._process.stdout
@@ -110,29 +119,29 @@ class _Writer:
             for reply in map(json.loads, replies):
                 if "say" in reply:
                     say(reply["say"])
-                else:
-                    self._finished.put(True)
-        self._finished.put(False)
+                if "outcome" in reply:
+                    self._outcomes.put(reply["outcome"])
+        self._outcomes.put("died")
 
     def send(self, **message: object) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # `finish` reports it.
-            print(json.dumps(message), file=self._process.stdin, flush=True)
+        self._outbox.put(json.dumps(message))
 
     def finish(self, failed: bool) -> bool:
         """Close the W&B run, and say whether this writer can serve another."""
         self.send(finish=int(failed))
-        with contextlib.suppress(queue.Empty):
-            if self._finished.get(timeout=SECONDS_TO_CLOSE):
-                return True
-        say("W&B stopped answering, so its run is incomplete: metrics.jsonl has every line.")
-        self.end(patience=0)
-        return False
+        try:
+            outcome = self._outcomes.get(timeout=SECONDS_TO_CLOSE)
+        except queue.Empty:
+            outcome = "hung"
+        if outcome in ("died", "hung"):
+            say(f"W&B {outcome}, so its run is incomplete: metrics.jsonl has every line.")
+        if outcome != "closed":
+            self.end(patience=0)
+        return outcome == "closed"
 
     def end(self, patience: float) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError, subprocess.TimeoutExpired):
-            self._process.stdin.close()
+        self._outbox.put(None)
+        with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
         self._process.kill()
         self._process.wait()

@@ -4,16 +4,13 @@ Being apart from training, it can hang, crash or print without harm. When traini
 sees its input end and closes the run.
 """
 
-import itertools
 import json
 import os
-import queue
 import secrets
 import shutil
 import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import chdir, suppress
 from pathlib import Path
@@ -21,6 +18,7 @@ from typing import Any
 
 Message = dict[str, Any]
 
+REPLIES = 3  # A file descriptor.
 SECONDS_TO_CONNECT = 15.0
 SECONDS_TO_UPLOAD = 45.0
 
@@ -51,43 +49,32 @@ def main() -> None:
     # Slurm signals every process of a job, and training still has lines to send after that.
     for warning in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
         signal.signal(warning, signal.SIG_IGN)
+    # Whatever W&B or its service prints must not pass for a reply.
+    os.dup2(1, REPLIES, inheritable=False)
+    os.dup2(2, 1)
     os.environ.pop("WANDB_SERVICE", None)
     os.environ.update(ENVIRONMENT)
-    messages = _messages()
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        with suppress(ImportError):  # Reported with the first run; imported now, while training starts.
-            import wandb  # noqa: F401
-        reachable = True
-        for number, opening in enumerate(messages):
-            attempt = _until_finish(messages)
-            # W&B copies its folder's path into its logs, so it gets a link with a neutral name.
-            link = Path(f"run{number}")
-            try:
-                link.symlink_to(opening["start"]["folder"])
-                run = _open(opening["start"], link, reachable)
-                reachable &= run.offline != opening["start"]["online"]
-                _write(run, opening["start"]["earlier"], attempt)
-            except Exception as error:
-                _reply(
-                    say=f"W&B failed ({_cause(error)}): training goes on, and metrics.jsonl has every line."
-                )
-            for _ in attempt:
-                pass
-            _reply(finished=True)
+    messages = (json.loads(line) for line in sys.stdin if line.endswith("\n"))  # A kill can cut the last.
+    try:
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            _serve(messages)
+    except Exception as error:
+        _reply(outcome="failed", say=f"W&B failed ({cause(error)}): metrics.jsonl still gets every line.")
 
 
-def _messages() -> Iterator[Message]:
-    """Drain stdin in a thread, so that training never waits on a full pipe."""
-    waiting: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+def _serve(messages: Iterator[Message]) -> None:
+    import wandb  # noqa: F401 (now, while training starts)
 
-    def drain() -> None:
-        with suppress(ValueError):  # A line cut short by a kill.
-            for line in sys.stdin:
-                waiting.put(json.loads(line))
-        waiting.put(None)
-
-    threading.Thread(target=drain, daemon=True).start()
-    return itertools.takewhile(bool, iter(waiting.get, None))  # type: ignore[arg-type]
+    reachable = True  # Once it is not, a sweep's later trials do not wait for it again.
+    for number, opening in enumerate(messages):
+        start = opening["start"]
+        # W&B copies its folder's path into its logs, so it gets a link with a neutral name.
+        link = Path(f"run{number}")
+        link.symlink_to(start["folder"])
+        run = _open(start, link, reachable)
+        reachable &= not (start["online"] and run.offline)
+        _write(run, start["earlier"], _until_finish(messages))
+        _reply(outcome="closed")
 
 
 def _until_finish(messages: Iterator[Message]) -> Iterator[Message]:
@@ -99,10 +86,11 @@ def _until_finish(messages: Iterator[Message]) -> Iterator[Message]:
 
 def _reply(**message: object) -> None:
     with suppress(BrokenPipeError):
-        print(json.dumps(message), flush=True)
+        os.write(REPLIES, f"{json.dumps(message)}\n".encode())
 
 
-def _cause(error: Exception) -> str:
+def cause(error: Exception) -> str:
+    """The first sentence of an error: the rest is advice for those who call W&B themselves."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0].rstrip(".")
 
 
@@ -129,7 +117,7 @@ def _open(start: Message, folder: Path, reachable: bool) -> Any:
             _reply(say=f"W&B: {run.url}")
             return run
         except wandb.Error as error:
-            why = f" ({_cause(error)})"
+            why = f" ({cause(error)})"
     # An offline run cannot be resumed, and two with one id overwrite each other on the server.
     run = init(mode="offline", id=f"{start['id']}-{secrets.token_hex(2)}")
     _reply(say=f"W&B logs offline{why}: {HOW_TO_SYNC}")
@@ -141,6 +129,7 @@ def _write(run: Any, earlier: list[Message], attempt: Iterator[Message]) -> None
     try:
         # `step` is a field like any other: W&B's own counter drops what a resumed run repeats.
         run.define_metric("*", step_metric="step", step_sync=False)
+        run.define_metric("val_auc", step_metric="step", summary="max")
         for key, axis in AXES.items():
             run.define_metric(key, step_metric=axis, summary="none")
         reached = run.summary.get("step", 0) if run.resumed else 0
