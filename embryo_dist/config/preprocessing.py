@@ -4,6 +4,16 @@ from typing import Literal
 
 from embryo_dist.config.schema import record
 
+TOLERANCE = 1.0
+
+
+@record
+class Tiling:
+    side: int
+    """In pixels of the full-resolution image."""
+    min_tissue: float
+    max_tiles: int | None = None
+
 
 @record
 class Preprocessing:
@@ -15,4 +25,15 @@ class Preprocessing:
     planes: tuple[float, ...] = ()
     hpi: tuple[float, ...] = ()
     """The times that were asked for; empty where an embryo has one moment."""
+    tolerance: float = TOLERANCE
+    """How many hours a frame may lie from such a time."""
     crop: Literal["detect", "none"] = "detect"
+    window: float | None = None
+    """The side of the crop as a share of the frame's shorter side, if not the paper's."""
+    detector: str | None = None
+    """The SHA-256 of the weights that found the embryos, if the built-in locator did not."""
+    tiling: Tiling | None = None
+
+    def window_at(self, hpi: float | None) -> float:
+        """Payá et al. cut 280 px of 500 at 90 hpi and 300 px at 115 hpi; the nearer time decides."""
+        return self.window or (280 if hpi is not None and hpi < (90 + 115) / 2 else 300) / 500

@@ -7,6 +7,14 @@ from embryo_dist.config.schema import record
 
 FORMAT = 1
 
+BUILD_RECORD = ".build"
+"""Marks a folder that a build writes, and holds a hash of that build's options and inputs."""
+
+LEADING_COLUMNS = ("key", "embryo", "slide", "patient", "cycle", "split", "hpi")
+TRAILING_COLUMNS = ("x", "y", "confidence", "frame_hpi", "digest", "shard", "offset", "crc32")
+"""In samples.csv, before and after the labels."""
+OWN_COLUMNS = (*LEADING_COLUMNS, *TRAILING_COLUMNS, "mask", "reason", "detail", "clipped", "grey", "stored")
+
 
 @record
 class Shard:
@@ -24,5 +32,9 @@ class Manifest:
     preprocessing: Preprocessing
     labels: dict[str, tuple[str, ...]]
     """Each label column's values, sorted."""
+    group_by: Literal["patient", "embryo"] = "patient"
+    test_where: str | None = None
+    test_after: str | None = None
+    """The rule that made the test split, if it was not drawn."""
     shards: tuple[Shard, ...]
     samples_sha256: str

@@ -1,9 +1,14 @@
 """Open a folder of shards and read samples from its tars by offset."""
 
 import hashlib
+import io
 import json
-import os
+import math
+import re
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +18,12 @@ from numpy.typing import NDArray
 from embryo_dist.config.schema import from_values
 from embryo_dist.errors import UserError
 from embryo_dist.shards.manifest import FORMAT, Manifest
+from embryo_dist.shards.stores import Damaged, Folder, ObjectStore
 from embryo_dist.tables import read_table
 
 Pixels = NDArray[np.uint8]
+
+REMOTE_SHARDS_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,30 +41,101 @@ class Shards:
         stored = self.manifest.preprocessing
         return stored.size, stored.size, stored.channels
 
+    @cached_property
+    def store(self) -> Folder | ObjectStore:
+        return _store(self.location, frozenset(shard.sha256 for shard in self.manifest.shards))
+
+    @cached_property
+    def _places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's shard number, offset and checksum (-1 for none), and whether to check it."""
+        numbers = pd.Index([shard.name for shard in self.manifest.shards]).get_indexer(self.samples["shard"])
+        listed = self.samples.get("crc32", pd.Series(-1, self.samples.index)).astype(np.int64).to_numpy()
+        return numbers, self.samples["offset"].to_numpy(), listed, listed >= 0
+
     def read(self, rows: NDArray[np.int64], out: Pixels | None = None) -> Pixels:
-        """The pixels of these rows of `samples`, as [rows, height, width, channels]. Thread-safe."""
-        out = np.empty((len(rows), *self.shape), np.uint8) if out is None else out
-        for pixels, name, offset in zip(
-            out, self.samples["shard"][rows], self.samples["offset"][rows], strict=True
-        ):
-            with Path(self.location, name).open("rb") as tar:
-                if os.preadv(tar.fileno(), [pixels], offset) != pixels.nbytes:
-                    raise UserError(f"Shard {name} is cut off: copy or build it again.")
-        return out
+        """The pixels of these rows of `samples`, as [rows, height, width, channels]. Thread-safe.
+
+        A sample is checked against its checksum when first read, and whenever it crosses a network.
+        """
+        rows = np.asarray(rows, np.int64)
+        pixels = np.empty((len(rows), *self.shape), np.uint8) if out is None else out
+        numbers, offsets, checksums, unchecked = self._places
+        by_shard: dict[int, list[int]] = {}
+        for place, number in enumerate(numbers[rows].tolist()):
+            by_shard.setdefault(number, []).append(place)
+
+        def read_shard(number: int) -> None:
+            shard, places = self.manifest.shards[number], by_shard[number]
+            outs = [pixels[place] for place in places]
+            remote = self.store.read_into(shard, offsets[rows[places]].tolist(), outs)
+            for row, sample in zip(rows[places].tolist(), outs, strict=True):
+                if unchecked[row] or (remote and checksums[row] >= 0):
+                    if zlib.crc32(sample.data) != checksums[row]:
+                        raise Damaged(f"Shard {shard.name}", "is damaged")
+                    unchecked[row] = False
+
+        if isinstance(self.store, ObjectStore) and len(by_shard) > 1:
+            with ThreadPoolExecutor(REMOTE_SHARDS_AT_ONCE) as pool:
+                list(pool.map(read_shard, by_shard))
+        else:
+            for number in by_shard:
+                read_shard(number)
+        return pixels
 
     def rejected(self) -> pd.DataFrame:
-        """rejected.csv: `embryo`, `reason`, `hpi`, and the labels where they are known."""
-        return read_table(Path(self.location, "rejected.csv"))
+        """rejected.csv: `embryo`, `reason`, `hpi`, `detail`, and the labels where they are known."""
+        return read_table(io.BytesIO(self.store.read_bytes("rejected.csv")))
+
+
+def _store(location: str, hashes: frozenset[str] = frozenset()) -> Folder | ObjectStore:
+    return ObjectStore(location, hashes) if "://" in location else Folder(location)
 
 
 def open_shards(location: str | Path) -> Shards:
-    path = Path(location, "manifest.json")
-    if not path.is_file():
-        raise UserError(f"{location} holds no manifest.json: make shards with `embryo-dist shards build`.")
-    text = path.read_bytes()
-    values = json.loads(text)
-    if values.get("format") != FORMAT:
-        raise UserError(f"{location} has shards of format {values.get('format')}: upgrade embryo-dist.")
-    samples = read_table(Path(location, "samples.csv"))
-    samples = samples.assign(hpi=pd.to_numeric(samples["hpi"]), offset=pd.to_numeric(samples["offset"]))
-    return Shards(str(location), from_values(Manifest, values), hashlib.sha256(text).hexdigest(), samples)
+    """Open shards, checking all that can be checked without reading a tar."""
+    store = _store(str(location))
+    try:
+        text = store.read_bytes("manifest.json")
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(
+            f"{location} holds no manifest.json: make or finish shards with `embryo-dist shards build`."
+        ) from None
+    manifest = _parse_manifest(text, location)
+    sizes = store.sizes()
+    for shard in manifest.shards:
+        if not re.fullmatch(r"\w[\w.-]*\.tar", shard.name) or not re.fullmatch("[0-9a-f]{64}", shard.sha256):
+            raise Damaged(f"The manifest's entry {shard.name!r}", "is not a tar in the shards' own folder")
+        if shard.name not in sizes:
+            raise Damaged(f"Shard {shard.name}", "is missing")
+        if (size := sizes[shard.name]) != shard.bytes:
+            how = "is cut off" if size < shard.bytes else "has grown"
+            raise Damaged(f"Shard {shard.name}", f"{how} ({size:,} bytes, not {shard.bytes:,})")
+    table = store.read_bytes("samples.csv") if "samples.csv" in sizes else b""
+    if hashlib.sha256(table).hexdigest() != manifest.samples_sha256:
+        raise Damaged(f"{location}/samples.csv", "is missing or has been changed")
+    samples = read_table(io.BytesIO(table))
+    samples = samples.assign(hpi=pd.to_numeric(samples["hpi"]), offset=samples["offset"].astype(np.int64))
+    shards = Shards(str(location), manifest, hashlib.sha256(text).hexdigest(), samples)
+    _check_places(shards)
+    return shards
+
+
+def _parse_manifest(text: bytes, location: str | Path) -> Manifest:
+    try:
+        values = json.loads(text)
+        version = values["format"]
+        if version == FORMAT:
+            return from_values(Manifest, values)
+    except (ValueError, KeyError, TypeError, UserError):
+        raise Damaged(f"{location}/manifest.json", "is damaged, or is not embryo-dist's") from None
+    raise UserError(f"{location} has shards of format {version}: upgrade embryo-dist.")
+
+
+def _check_places(shards: Shards) -> None:
+    listed = {shard.name: shard for shard in shards.manifest.shards}
+    found = shards.samples.groupby("shard")["offset"].agg(["size", "min", "max"])
+    if odd := set(listed) ^ set(found.index):
+        raise Damaged(f"Shard {min(odd)!r}", "is in only one of samples.csv and the manifest")
+    for name, count, first, last in found.itertuples():
+        if count != listed[name].count or first < 0 or last + math.prod(shards.shape) > listed[name].bytes:
+            raise Damaged(f"Shard {name}", "does not hold what samples.csv says")

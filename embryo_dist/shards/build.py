@@ -1,0 +1,107 @@
+"""`shards build`: list frames, cut samples, split by patient, pack."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from embryo_dist import __version__
+from embryo_dist.config.shards import BuildConfig
+from embryo_dist.errors import UserError
+from embryo_dist.files import atomic, locked, write_text
+from embryo_dist.shards import findings
+from embryo_dist.shards.frames import Moment, Rejection
+from embryo_dist.shards.index import Index, scan
+from embryo_dist.shards.manifest import BUILD_RECORD
+from embryo_dist.shards.moments import moments
+from embryo_dist.shards.packing import pack
+from embryo_dist.shards.plan import Plan, make_plan
+from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.shards.samples import Cutter
+from embryo_dist.shards.spool import open_spool
+from embryo_dist.shards.tiles import Mask, find_masks
+from embryo_dist.terminal import say, track
+
+
+def build_shards(config: BuildConfig) -> Shards:
+    """Build shards in `config.out`. The same call again carries on, or finds them done."""
+    out = config.out
+    if not (out / BUILD_RECORD).exists() and any(not file.name.startswith(".") for file in out.glob("*")):
+        raise UserError(f"{out} already holds other files: choose an empty or new --out.")
+    old = open_shards(config.extend) if config.extend else None
+    with scan(config, tiled=bool(config.tile or (old and old.manifest.preprocessing.tiling))) as index:
+        imaged = index.embryos()
+        plan = make_plan(config, index, imaged, old)
+        embryos = set(imaged.index.intersection(plan.roster.index))
+        masks = find_masks(config, plan.roster)
+        cutter = Cutter.of(config, plan.wanted, set(imaged.index), masks)
+        del imaged
+        frames = _frames_hash(plan, moments(index, plan.wanted, embryos), masks)
+        inputs = _inputs_hash(plan, frames)
+        with locked(out):
+            if (out / "manifest.json").exists():
+                if (out / BUILD_RECORD).read_text() != inputs:
+                    raise UserError(
+                        f"{out} holds shards of other options, images or labels: choose a new --out."
+                    )
+                (out / ".spool").unlink(missing_ok=True)
+                say(f"{out} is already done.")
+                return open_shards(out)
+            write_text(out / BUILD_RECORD, inputs)
+            findings.announce(plan.wanted, len(embryos))
+            with open_spool(out / ".spool", frames) as spool:
+                done, total = spool.done(), len(embryos) * max(len(plan.wanted.hpi), 1)
+                if done:
+                    say(f"resuming from {done:,} of {total:,}")
+                left = itertools.islice(moments(index, plan.wanted, embryos), done, None)
+                spool.fill(cutter.cut(track(left, "cropping", total - done)))
+                _list_unmatched(index, config)
+                pack(plan, spool)
+            (out / ".spool").unlink()
+    say(f"Wrote {out}. Look through contact_sheet.png before you train.")
+    return open_shards(out)
+
+
+def _frames_hash(plan: Plan, chosen: Iterable[Moment | Rejection], masks: Mapping[str, Mask]) -> str:
+    """Changes with anything that could change a sample."""
+
+    def state(path: str | Path) -> object:
+        return (
+            (status.st_size, status.st_mtime_ns)
+            if os.path.exists(path) and (status := os.stat(path))
+            else None
+        )
+
+    config = plan.config
+    centres = config.centres and config.centres.read_bytes()
+    digest = hashlib.sha256(
+        repr((__version__, plan.wanted, config.bit_depth, config.keep_empty, centres)).encode()
+    )
+    for mask in masks.values():
+        digest.update(repr((mask, state(mask.path))).encode())
+    for moment in chosen:
+        files = [state(frame.path) for frame in moment.frames] if isinstance(moment, Moment) else []
+        digest.update(repr((moment, files)).encode())
+    return digest.hexdigest()
+
+
+def _inputs_hash(plan: Plan, frames: str) -> str:
+    """Changes with anything that could change the shards."""
+    config = plan.config
+    split = config.seed, config.group_by, config.test_where, config.test_after
+    inputs = (
+        frames,
+        split,
+        config.synthetic,
+        plan.roster.to_csv(),
+        plan.unmatched,
+        plan.old and plan.old.fingerprint,
+    )
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+
+def _list_unmatched(index: Index, config: BuildConfig) -> None:
+    if next(index.unmatched(), None):
+        with atomic(config.out / "unmatched.txt") as scratch, scratch.open("w", encoding="utf-8") as listing:
+            listing.writelines(f"{os.path.relpath(path, config.images)}\n" for path in index.unmatched())

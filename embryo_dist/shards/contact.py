@@ -1,0 +1,32 @@
+"""The contact sheet: the crops that most need a look."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from embryo_dist.files import atomic
+from embryo_dist.shards.cropping import resize
+from embryo_dist.shards.reading import Pixels
+
+MOST_CROPS, MOST_EMPTY = 100, 20
+COLUMNS, SIDE, CAPTION, GAP = 10, 160, 30, 4
+
+
+def write_contact_sheet(crops: Sequence[tuple[str, str, Pixels]], colour: bool, path: Path) -> None:
+    """Lay out each crop, by its central plane, over its embryo's id and a note."""
+    rows, columns = -(-len(crops) // COLUMNS), min(len(crops), COLUMNS)
+    sheet = Image.new("RGB", (columns * (SIDE + GAP) + GAP, rows * (SIDE + CAPTION + GAP) + GAP), "white")
+    font = ImageFont.load_default(11)
+    for place, (embryo, note, pixels) in enumerate(crops):
+        cell = Image.new("RGB", (SIDE, SIDE + CAPTION), "white")
+        shown = pixels if colour else pixels[..., pixels.shape[2] // 2]
+        cell.paste(Image.fromarray(resize(np.ascontiguousarray(shown), SIDE)))
+        while font.getlength(embryo) > SIDE:  # Ids differ at their ends.
+            embryo = embryo[1:]
+        ImageDraw.Draw(cell).multiline_text((0, SIDE + 1), f"{embryo}\n{note}", "black", font, spacing=2)
+        row, column = divmod(place, COLUMNS)
+        sheet.paste(cell, (GAP + column * (SIDE + GAP), GAP + row * (SIDE + CAPTION + GAP)))
+    with atomic(path) as scratch:
+        sheet.save(scratch, "PNG", compress_level=1)

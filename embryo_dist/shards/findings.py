@@ -1,0 +1,88 @@
+"""What a build tells the user. Files name embryos; the terminal, which may be a log, only counts them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from embryo_dist.config.preprocessing import Preprocessing
+from embryo_dist.shards.contact import MOST_CROPS, MOST_EMPTY, write_contact_sheet
+from embryo_dist.shards.reading import Pixels
+from embryo_dist.shards.splitting import MOST_CLASSES, SPLITS
+from embryo_dist.tables import write_table
+from embryo_dist.terminal import say
+
+
+def announce(wanted: Preprocessing, embryos: int) -> None:
+    planes = ", ".join(f"{plane:g}" for plane in wanted.planes)
+    hours = [f"{hour:g}" for hour in wanted.hpi]
+    times = ", ".join(hours) if len(hours) <= 4 else f"{len(hours)} times from {hours[0]} to {hours[-1]}"
+    parts = [f"{embryos:,} {'slides' if wanted.tiling else 'embryos'}", f"{wanted.size} px"]
+    parts += [f"{times} hpi, within {wanted.tolerance:g} h"] * bool(hours)
+    parts += [f"focal planes {planes}"] * (len(wanted.planes) > 1)
+    say("; ".join(parts))
+
+
+def write_duplicates(samples: pd.DataFrame, labels: list[str], path: Path) -> None:
+    """List identical images under different ids, with the labels on which they disagree."""
+    repeated = samples[samples["digest"].duplicated(keep=False)].sort_values("embryo", kind="stable")
+    repeated = repeated[repeated.groupby("digest")["embryo"].transform("nunique") > 1]
+    if repeated.empty:
+        path.unlink(missing_ok=True)
+        return
+    conflicts = pd.Series("", repeated.index)
+    for name in labels:
+        differs = (
+            repeated[name].where(repeated[name] != "").groupby(repeated["digest"]).transform("nunique") > 1
+        )
+        conflicts = conflicts.where(~differs, conflicts + name + "; ")
+    table = repeated.assign(conflicting=conflicts.str.removesuffix("; ")).sort_values("digest", kind="stable")
+    write_table(table[["digest", "embryo", "hpi", "split", "conflicting", *labels]], path)
+    say(
+        f"{len(table):,} samples have an identical image under another id, and share its split; "
+        f"{(conflicts != '').sum():,} of them have conflicting labels. See {path.name}."
+    )
+
+
+def show_crops(
+    samples: pd.DataFrame, rejections: pd.DataFrame, read: Callable[[int], Pixels], colour: bool, path: Path
+) -> None:
+    """The least certain crops first, and after them wells that were taken for empty."""
+
+    def when(hpi: float) -> str:
+        return "" if pd.isna(hpi) else f"{hpi:g} h  "
+
+    crops = []
+    for row in samples.loc[samples["confidence"].sort_values(kind="stable").index[:MOST_CROPS]].itertuples():
+        found = "" if pd.isna(row.confidence) else f"x {row.x:.0f}  y {row.y:.0f}  ({row.confidence:.2f})"
+        crops.append((row.embryo, when(row.hpi) + found, read(row.stored)))
+    for row in rejections[rejections["stored"].notna()].head(MOST_EMPTY).itertuples():
+        crops.append((row.embryo, f"{when(row.hpi)}LEFT OUT: empty", read(row.stored)))
+    write_contact_sheet(crops, colour, path)
+
+
+def summarise(
+    samples: pd.DataFrame, rejections: pd.DataFrame, labels: list[str], stored: Preprocessing
+) -> None:
+    if stored.channels == 1:
+        say("There is one focal plane, so each sample has one channel.")
+    if clipped := int(samples["clipped"].sum()):
+        say(f"In {clipped:,} samples the embryo is wider than the window and is clipped: see --crop-size.")
+    for reason, count in rejections["reason"].value_counts().sort_index().items():
+        say(f"Left out {count:,}: {reason}. See rejected.csv.")
+    for split in SPLITS:
+        within = samples["split"] == split
+        say(f"{split}: {within.sum():,} samples of {samples['patient'][within].nunique():,} patients")
+    for name in labels:
+        classes = samples.loc[samples[name] != "", [name, "split"]].drop_duplicates()
+        count, held = classes[name].nunique(), classes["split"].value_counts()
+        short = [split for split in SPLITS if held.get(split, 0) < count]
+        if count <= MOST_CLASSES and short:
+            say(f"Column {name} lacks a class in {' and '.join(short)}.")
+
+
+def why_nothing(rejections: pd.DataFrame, listing: Path) -> str:
+    reason = rejections["reason"].value_counts().idxmax()
+    first = rejections[rejections["reason"] == reason].iloc[0]
+    example = ": ".join(filter(None, [first["embryo"], first["detail"]]))
+    return f"Every embryo was left out, most often for this reason: {reason} ({example}); see {listing}."

@@ -1,0 +1,73 @@
+"""What goes into the cropper, and what comes out."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Frame(NamedTuple):
+    """Where one plane of one moment is kept. A source lists millions of these without decoding any."""
+
+    embryo: str
+    path: str
+    part: int = 0
+    """Which image of the file: a page, a video frame, a database row or a byte offset."""
+    focal: float = 0.0
+    run: int | None = None
+    """The number of the moment, from 1."""
+    hpi: float | None = None
+    patient: str = ""
+    slide: str = ""
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The frames that make one sample, in rising order of plane."""
+
+    embryo: str
+    hpi: float | None
+    frames: tuple[Frame, ...]
+    corner: tuple[int, int] | None = None
+    """A tile's top left pixel."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    embryo: str
+    hpi: float | None
+    """The time that was asked for."""
+    pixels: NDArray[np.uint8]
+    """[size, size, channels]"""
+    x: float
+    y: float
+    digest: str
+    """Equal for samples cut from identical images."""
+    frame_hpi: float | None = None
+    confidence: float | None = None
+    clipped: bool = False
+    """Whether the embryo is wider than the window."""
+    slide: str = ""
+    """For a tile, the image that it was cut from."""
+    mask: str = ""
+    patient: str = ""
+    cycle: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Rejection:
+    embryo: str
+    hpi: float | None
+    reason: str
+    """A phrase that names nobody, by which rejections are counted."""
+    detail: str = ""
+    pixels: NDArray[np.uint8] | None = None
+    """What would have been stored of a well that looks empty, for the contact sheet."""
+    patient: str = ""
+    cycle: str = ""
+
+
+class Unreadable(Exception):
+    """One file or frame is damaged. It is left out, and the rest go on."""

@@ -1,0 +1,95 @@
+"""Every frame of a source, kept in a scratch database so that memory does not grow with the export."""
+
+import itertools
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+import pandas as pd
+
+from embryo_dist.config.shards import SourceOptions
+from embryo_dist.errors import UserError
+from embryo_dist.shards.frames import Frame, Rejection
+from embryo_dist.shards.sources.listing import list_frames
+from embryo_dist.shards.times import set_times
+from embryo_dist.terminal import say
+
+FRAMES_BETWEEN_LINES = 500_000
+
+
+@dataclass(frozen=True)
+class Index:
+    database: sqlite3.Connection
+    unreadable: list[Rejection]
+
+    def embryos(self) -> pd.DataFrame:
+        """`patient` and `label` as the paths give them, by embryo."""
+        query = "SELECT embryo, max(patient) AS patient, max(label) AS label FROM frames GROUP BY embryo"
+        return pd.read_sql(query, self.database, index_col="embryo")
+
+    def recordings(self) -> Iterator[tuple[str, list[Frame]]]:
+        """Each embryo with its frames, in an order that does not depend on the file system."""
+        rows = map(Frame._make, self.database.execute("SELECT * FROM frames ORDER BY embryo, path, part"))
+        for embryo, frames in itertools.groupby(rows, lambda frame: frame.embryo):
+            yield embryo, list(frames)
+
+    def planes(self) -> dict[float, int]:
+        """How many embryos have each focal plane."""
+        query = "SELECT focal, count(DISTINCT embryo) FROM frames GROUP BY focal ORDER BY focal"
+        return dict(self.database.execute(query))
+
+    def has(self, field: str) -> bool:
+        return bool(self.database.execute(f"SELECT 1 FROM frames WHERE {field} IS NOT NULL").fetchone())
+
+    def unmatched(self) -> Iterator[str]:
+        """The images that the pattern leaves out."""
+        return (path for (path,) in self.database.execute("SELECT path FROM unmatched ORDER BY path"))
+
+
+@contextmanager
+def scan(source: SourceOptions, tiled: bool) -> Iterator[Index]:
+    with closing(sqlite3.connect("")) as database:
+        index = Index(database, [])
+        database.execute(f"CREATE TABLE frames ({', '.join(Frame._fields)})")
+        database.execute("CREATE TABLE unmatched (path)")
+        insert = f"INSERT INTO frames VALUES ({', '.join('?' * len(Frame._fields))})"
+        for count, found in enumerate(list_frames(source, tiled), 1):
+            if isinstance(found, Frame):
+                database.execute(insert, found)
+            elif isinstance(found, Rejection):
+                index.unreadable.append(found)
+            else:
+                database.execute("INSERT INTO unmatched VALUES (?)", [found])
+            if count % FRAMES_BETWEEN_LINES == 0:
+                say(f"listed {count:,} frames so far")
+        index.unreadable.sort(key=lambda rejection: rejection.detail)
+        if not index.has("embryo"):
+            raise UserError(_why_empty(index, source))
+        _qualify(database, "patient")
+        _qualify(database, "label")
+        set_times(database, source)
+        database.execute("CREATE INDEX by_embryo ON frames (embryo)")
+        if unmatched := database.execute("SELECT count(*) FROM unmatched").fetchone()[0]:
+            say(f"{unmatched:,} image files do not match the pattern and are left out.")
+        yield index
+
+
+def _qualify(database: sqlite3.Connection, field: str) -> None:
+    """Where numbering starts again in each patient's or class's folder, the folder is part of the id."""
+    if database.execute(
+        f"SELECT 1 FROM frames GROUP BY embryo HAVING min({field}) != max({field})"
+    ).fetchone():
+        database.execute(f"UPDATE frames SET embryo = {field} || '_' || embryo WHERE {field} != ''")
+        say(f"The same embryo name appears under more than one {field}, so ids are {field.upper()}_EMBRYO.")
+
+
+def _why_empty(index: Index, source: SourceOptions) -> str:
+    if index.unreadable:
+        return f"Nothing in {source.images} can be read ({index.unreadable[0].detail}): export it again."
+    if paths := [
+        path.removeprefix(f"{source.images.parent}/") for path in itertools.islice(index.unmatched(), 3)
+    ]:
+        wanted = f"The pattern {source.pattern}" if source.pattern else "The Nantes layout"
+        return f"{wanted} matches no image: write a --pattern for paths such as {', '.join(paths)}."
+    return f"{source.images} holds no image, video, .pdb, uncompressed .tar or slide: check --images."

@@ -1,0 +1,165 @@
+"""The label table, matched to the embryos that have images."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from embryo_dist.config.schema import nearest
+from embryo_dist.config.shards import Grouping, SourceOptions
+from embryo_dist.errors import UserError
+from embryo_dist.shards.identifiers import loose, match
+from embryo_dist.shards.manifest import OWN_COLUMNS
+from embryo_dist.shards.sheets import BLANKS, EMBRYO, SLIDE, WELL, Sheet, heading, read_sheet
+from embryo_dist.terminal import say
+
+MAX_ROWS = 1_000_000
+IDENTITY = ("patient", "cycle", "split")
+"""The columns that are not labels."""
+
+_HEADINGS = {
+    "embryo": (*EMBRYO, "id"),
+    "patient": ("patient", "patient id", "patient number", "patient no", "couple", "couple id"),
+    "cycle": ("cycle", "cycle id", "treatment id"),
+    "split": ("split",),
+    "slide": SLIDE,
+    "well": WELL,
+}
+# The ways in which a table's columns can spell an image's id, likeliest first.
+_SPELLINGS = (("embryo",), ("slide", "well"), ("slide", "embryo"), ("patient", "embryo"), ("slide",))
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "": ""}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_DECIMAL = re.compile(r"([-+]?\d+)[.,](\d*?)0*")
+
+
+def read_labels(path: Path, source: SourceOptions, embryos: Collection[str]) -> pd.DataFrame:
+    """A row for each embryo of the table, under its images' id where it has any. A blank is ""."""
+    named = {heading(name): (spelt,) for name, spelt in source.columns.items()}
+    sheet = read_sheet(
+        path,
+        named | {k: v for k, v in _HEADINGS.items() if k not in named},
+        ["embryo", "slide"],
+        source.sheet,
+    )
+    kept = [heading(name) for name in source.keep]
+    for name in (*named, *kept):
+        if name not in sheet.columns:
+            spelt = named.get(name, [name])[0]
+            raise UserError(f"{path} has no column {spelt}: {nearest(spelt, sheet.columns)}")
+    columns = [name for name in sheet.columns if name in _HEADINGS or name in kept or not kept]
+    table = _cells(sheet, columns)
+    ids = _ids(table, embryos, path)
+    table = table.drop(columns=["embryo", "slide", "well"], errors="ignore")
+    for name in table:
+        table[name] = tidy(table[name]) if name not in ("patient", "cycle") else _one_spelling(table[name])
+    if "split" in table:
+        if unknown := table["split"][~table["split"].isin(_SPLITS)].to_dict():
+            line, word = next(iter(unknown.items()))
+            raise UserError(
+                f"Row {line} of {path} has the split {word!r}: write train, val or test, or nothing."
+            )
+        table["split"] = table["split"].map(_SPLITS)
+    taken = {name: f"table {name}" for name in table if name in OWN_COLUMNS and name not in IDENTITY}
+    for name, other in taken.items():
+        say(f"samples.csv has its own column {name}, so the table's is stored as `{other}`.")
+    return _merge_rows(table.rename(columns=taken), ids, path)
+
+
+def _cells(sheet: Sheet, columns: list[str]) -> pd.DataFrame:
+    lines: list[int] = []
+    cells: dict[str, list[str]] = {name: [] for name in columns}
+    shared: dict[str, str] = {}
+    for line, row in sheet.rows:
+        if len(lines) == MAX_ROWS:
+            raise UserError(
+                f"{sheet.path} has more than the limit of {MAX_ROWS:,} rows: give a row an embryo."
+            )
+        lines.append(line)
+        for name in columns:
+            cells[name].append(shared.setdefault(row[name], row[name]))
+    if not lines:
+        raise UserError(f"{sheet.path} has a header but no rows: check --labels.")
+    return pd.DataFrame(cells, index=lines, dtype=str)
+
+
+def _ids(table: pd.DataFrame, embryos: Collection[str], path: Path) -> pd.Series:
+    """Each row's embryo, by whichever spelling fits the most images."""
+    best, most = pd.Series(), -1
+    for columns in (columns for columns in _SPELLINGS if set(columns) <= set(table)):
+        typed = table[columns[0]] if len(columns) == 1 else table[columns[0]] + "_" + table[columns[1]]
+        typed = typed.where((table[list(columns)] != "").all(axis=1), "")
+        meant = match(typed, embryos)
+        if len(meant) > most:
+            best, most = typed.map(meant).fillna(typed), len(meant)
+    if (best == "").any():
+        raise UserError(
+            f"Row {(best == '').idxmax()} of {path} names no embryo: fill it in, or delete the row."
+        )
+    return best
+
+
+def tidy(values: pd.Series) -> pd.Series:
+    """One spelling for one label: lower case, 35.5 for 35,50, 1 for 1.0, and "" for no label."""
+
+    def spell(value: str) -> str:
+        value = " ".join(value.lower().split())
+        if number := _DECIMAL.fullmatch(value):
+            return f"{number[1]}.{number[2]}".rstrip(".")
+        return "" if value in blanks else value
+
+    distinct = set(values)
+    blanks = BLANKS if "+" in distinct else BLANKS | {"-", "--", "–"}
+    return values.map({value: spell(value) for value in distinct})
+
+
+def _one_spelling(ids: pd.Series) -> pd.Series:
+    """P07, p7 and P7 are one patient: taking them for two could put her in two splits."""
+    first: dict[str, str] = {}
+    longest_first = sorted(set(ids), key=lambda name: (-len(name), name))
+    spelt = {name: first.setdefault(loose(name), name) for name in longest_first}
+    return ids.map(spelt).where(~ids.str.lower().isin(BLANKS | {"-"}), "")
+
+
+def _merge_rows(table: pd.DataFrame, ids: pd.Series, path: Path) -> pd.DataFrame:
+    """Several rows for one embryo fill each other's blanks, and may not disagree."""
+    if not ids.is_unique:
+        filled = table.where(table != "")
+        first = filled.groupby(ids).transform("first")
+        for name in table:
+            if (differs := filled[name].notna() & (filled[name] != first[name])).any():
+                line = differs.idxmax()
+                mend = "" if name in IDENTITY else ", or leave the column out with --keep"
+                raise UserError(
+                    f"Row {line} of {path} gives embryo {ids[line]} a conflicting {name} "
+                    f"({table.at[line, name]} after {first.at[line, name]}): correct one{mend}."
+                )
+        table, ids = first.fillna("")[~ids.duplicated()], ids[~ids.duplicated()]
+    return table.set_axis(pd.Index(ids, name="embryo"))
+
+
+def group_grades(table: pd.DataFrame, classes: Mapping[str, Grouping]) -> pd.DataFrame:
+    """Add the columns that a recipe makes from grades."""
+    made = {}
+    for name, grouping in classes.items():
+        column = heading(grouping.column)
+        if column not in table:
+            raise UserError(f"The class map {name} reads a column {column}: {nearest(column, table.columns)}")
+        if heading(name) in OWN_COLUMNS:
+            raise UserError(f"samples.csv has its own column {name}: give the class map another name.")
+        found = {grade: _class_of(grade, grouping.values.items()) for grade in set(table[column]) - {""}}
+        if left := sorted(grade for grade in found if not found[grade]):
+            count = table[column].isin(left).sum()
+            say(f"{count} embryos get no {name}: no class has the grade {', '.join(left[:10])}.")
+        made[heading(name)] = table[column].map(found | {"": ""})
+    return table.assign(**made)
+
+
+def _class_of(grade: str, classes: Iterable[tuple[str, tuple[str, ...]]]) -> str:
+    for name, grades in classes:
+        if any(
+            fnmatch.fnmatchcase(grade.replace(" ", ""), spelt.lower().replace(" ", "")) for spelt in grades
+        ):
+            return name.lower()
+    return ""

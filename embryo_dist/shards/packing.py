@@ -1,0 +1,99 @@
+"""From a full spool to finished shards. The manifest is written last: it marks them whole."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from embryo_dist.config.schema import to_values
+from embryo_dist.errors import UserError
+from embryo_dist.files import write_text
+from embryo_dist.shards import findings
+from embryo_dist.shards.extending import with_old_rejections, with_old_samples
+from embryo_dist.shards.labels import IDENTITY
+from embryo_dist.shards.manifest import LEADING_COLUMNS, TRAILING_COLUMNS, Manifest
+from embryo_dist.shards.plan import Plan
+from embryo_dist.shards.reading import Pixels
+from embryo_dist.shards.roster import owners
+from embryo_dist.shards.splitting import assign_splits, link_patients
+from embryo_dist.shards.spool import Spool
+from embryo_dist.shards.writing import shuffled, write_shards
+from embryo_dist.tables import write_table
+
+_REJECTION = ["embryo", "reason", "hpi", "detail"]
+
+
+def pack(plan: Plan, spool: Spool) -> None:
+    config, stored, old = plan.config, plan.wanted, plan.old
+    samples, rejections = _gather(plan, spool)
+    labels = sorted(set(samples) & {*plan.roster, "mask"} - set(IDENTITY))
+    if samples.empty:
+        _write_rejections(plan, rejections)
+        raise UserError(findings.why_nothing(rejections, config.out / "rejected.csv"))
+    samples, parted = _split(plan, samples, labels)
+    rejections = pd.concat([rejections, parted], ignore_index=True)
+    if stored.colour and not stored.tiling and samples["grey"].all():
+        stored = replace(stored, colour=False, channels=1, planes=(0,))
+
+    def read(place: int) -> Pixels:
+        if old and place < 0:
+            return old.read(np.array([-1 - place]))[0]
+        return spool.pixels(place, stored.size)[..., : stored.channels]
+
+    places = samples["stored"].to_numpy()
+    written, shards = write_shards(samples, lambda row: read(places[row]), config.out)
+    samples = samples.join(written)
+    columns = [name for name in (*LEADING_COLUMNS, *labels, *TRAILING_COLUMNS) if name in samples]
+    write_table(samples[columns], config.out / "samples.csv")
+    _write_rejections(plan, rejections)
+    findings.summarise(samples, rejections, labels, stored)
+    findings.write_duplicates(samples, labels, config.out / "duplicates.csv")
+    findings.show_crops(samples, rejections, read, stored.colour, config.out / "contact_sheet.png")
+    manifest = Manifest(
+        synthetic=config.synthetic,
+        preprocessing=stored,
+        labels={name: tuple(sorted(set(samples[name].unique()) - {""})) for name in labels},
+        group_by=config.group_by,
+        test_where=config.test_where,
+        test_after=config.test_after,
+        shards=shards,
+        samples_sha256=hashlib.sha256((config.out / "samples.csv").read_bytes()).hexdigest(),
+    )
+    write_text(config.out / "manifest.json", json.dumps(to_values(manifest), indent=1, ensure_ascii=False))
+
+
+def _gather(plan: Plan, spool: Spool) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Every sample, with what the roster says of it, and every rejection."""
+    samples = spool.table("samples")
+    unmatched = pd.DataFrame([vars(rejection) for rejection in plan.unmatched], columns=_REJECTION)
+    rejections = pd.concat([unmatched.astype({"hpi": float}), spool.table("rejections")], ignore_index=True)
+    if plan.old:
+        samples = with_old_samples(samples, plan.old)
+        rejections = with_old_rejections(rejections, samples, plan.old)
+    samples = samples.drop(columns=[name for name in ("slide", "mask") if (samples[name] == "").all()])
+    if samples.empty:
+        return samples, rejections
+    return samples.join(plan.roster.loc[owners(samples)].set_axis(samples.index)), rejections
+
+
+def _split(plan: Plan, samples: pd.DataFrame, labels: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The samples with their splits, in the order of packing, and those that no split can take."""
+    groups = link_patients(samples)
+    held = samples["split"] == "test"
+    # Neither held out, nor safe to train on.
+    between = groups.isin(groups[held]) & (samples["split"] == "") & plan.holds_out
+    parted = pd.DataFrame({"embryo": owners(samples), "hpi": samples["hpi"]})[between]
+    parted = parted.assign(reason="patient also has held-out embryos", detail="")
+    samples, groups = samples[~between], groups[~between]
+    split = assign_splits(samples, groups, labels, plan.config.seed, test_is_fixed=plan.holds_out)
+    return shuffled(samples.assign(split=split)), parted.drop_duplicates()
+
+
+def _write_rejections(plan: Plan, rejections: pd.DataFrame) -> None:
+    labels = plan.roster.drop(columns=list(IDENTITY), errors="ignore")
+    known = labels.reindex(rejections["embryo"]).set_axis(rejections.index)
+    known = known.fillna(rejections.reindex(columns=labels.columns))  # Old rejections bring their own.
+    table = rejections[_REJECTION].join(known).sort_values(["embryo", "hpi"], kind="stable")
+    write_table(table, plan.config.out / "rejected.csv")

@@ -1,0 +1,95 @@
+"""Who is in a build: each embryo's patient, cycle, given split and labels."""
+
+import pandas as pd
+
+from embryo_dist.config.shards import BuildConfig, SourceOptions
+from embryo_dist.errors import UserError
+from embryo_dist.shards.frames import Rejection
+from embryo_dist.shards.identifiers import loose, nearest_ids
+from embryo_dist.shards.labels import IDENTITY, group_grades, read_labels, tidy
+from embryo_dist.shards.reading import Shards
+
+
+def describe(source: SourceOptions, imaged: pd.DataFrame, also: pd.Index | None = None) -> pd.DataFrame:
+    """The label table's rows, filled in from the paths; with no table, what the paths say of `imaged`."""
+    from_paths = imaged.assign(label=tidy(imaged["label"]))
+    from_paths = from_paths.loc[:, (from_paths != "").any()]
+    if not source.labels:
+        return from_paths
+    table = read_labels(
+        source.labels, source, set(imaged.index if also is None else imaged.index.union(also))
+    )
+    for name, said in from_paths.reindex(table.index, fill_value="").items():
+        typed = table.get(name, said)
+        if name == "label" and (clash := (said != "") & (typed != "") & (said != typed)).any():
+            embryo = clash.idxmax()
+            raise UserError(
+                f"Embryo {embryo} has conflicting labels, {said[embryo]} in its path and {typed[embryo]} "
+                f"in {source.labels}: correct one."
+            )
+        table[name] = typed.where(typed != "", said)
+    return table
+
+
+def make_roster(
+    config: BuildConfig, imaged: pd.DataFrame, old: Shards | None
+) -> tuple[pd.DataFrame, list[Rejection]]:
+    """A row for each embryo that is described, and a rejection for each that lacks images or a row."""
+    earlier = _earlier(old) if old else pd.DataFrame(index=imaged.index[:0])
+    roster = group_grades(describe(config, imaged, earlier.index), config.classes)
+    if config.group_by == "embryo":
+        roster["patient"] = roster.index
+    if old:
+        roster = _keep_earlier(roster, earlier)
+    known = imaged.index.union(earlier.index)
+    no_images, no_row = roster.index.difference(known), imaged.index.difference(roster.index)
+    if len(no_row) == len(imaged):
+        typed = no_images.min() if len(no_images) else roster.index[0]
+        raise UserError(
+            f"No embryo in {config.labels} has images (the nearest to {typed} is "
+            f"{nearest_ids([typed], no_row)[typed]}): check the ids, and what {{embryo}} takes in --pattern."
+        )
+    rejections = _unmatched(no_images, no_row if len(no_row) else known, "label with no images")
+    rejections += _unmatched(no_row, no_images, "images with no row in the label table")
+    roster["split"] = roster.get("split", "")
+    if "patient" not in roster:
+        raise UserError(
+            "No patient is given, so sibling embryos could land in different splits: add a `patient` column "
+            "or {patient} in --pattern, or accept that with --group-by embryo."
+        )
+    if len(blank := roster.index[roster["patient"] == ""].intersection(known)):
+        raise UserError(
+            f"Embryo {blank.min()} has no patient ({len(blank)} have none): fill in the column, "
+            "or use --group-by embryo."
+        )
+    labels = sorted(set(roster) - set(IDENTITY))
+    return roster[[name for name in IDENTITY if name in roster] + labels].sort_index(), rejections
+
+
+def _unmatched(names: pd.Index, others: pd.Index, reason: str) -> list[Rejection]:
+    near = nearest_ids(names, others)
+    return [Rejection(name, None, reason, f"nearest match: {near[name]}" if near else "") for name in names]
+
+
+def owners(samples: pd.DataFrame) -> pd.Series:
+    """What each sample has its row in the roster under: a tile's slide, or else the embryo."""
+    return samples["slide" if "slide" in samples else "embryo"]
+
+
+def _earlier(old: Shards) -> pd.DataFrame:
+    labels = [name for name in old.manifest.labels if name != "mask"]
+    columns = [name for name in IDENTITY if name in old.samples] + labels
+    return old.samples[columns].groupby(owners(old.samples).rename("embryo")).first()
+
+
+def _keep_earlier(roster: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
+    """New labels replace old ones, and the old stay where there are none. An old split always stays."""
+    merged = roster.where(roster != "").combine_first(earlier).fillna("")
+    if (moved := merged["split"][earlier.index] != earlier["split"]).any():
+        embryo = moved.idxmax()
+        raise UserError(
+            f"The table puts embryo {embryo} in {merged.at[embryo, 'split']}, but the old shards have it in "
+            f"{earlier.at[embryo, 'split']}: blank its split, or build without --extend."
+        )
+    spelt = {loose(patient): patient for patient in earlier["patient"]}
+    return merged.assign(patient=merged["patient"].map(lambda patient: spelt.get(loose(patient), patient)))

@@ -1,0 +1,95 @@
+"""Walk a source, and hand each file to the reader of its kind."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from embryo_dist.config.shards import SourceOptions
+from embryo_dist.errors import UserError
+from embryo_dist.shards.decoding import TooLarge
+from embryo_dist.shards.frames import Frame, Rejection, Unreadable
+from embryo_dist.shards.manifest import BUILD_RECORD
+from embryo_dist.shards.pattern import Pattern
+from embryo_dist.shards.sources import embryoscope, images, nantes, slides, tars, videos
+
+_KINDS = {suffix: kind for kind in (images, videos, embryoscope, tars, slides) for suffix in kind.SUFFIXES}
+
+Matcher = Callable[[str], dict[str, str] | None]
+
+
+def list_frames(source: SourceOptions, tiled: bool) -> Iterator[Frame | Rejection | str]:
+    """Every frame; a rejection for a damaged file; the path of an image that the pattern leaves out."""
+    if not source.images.exists():
+        raise UserError(f"{source.images} does not exist: check --images.")
+    match: Matcher | None = Pattern(source.pattern).match if source.pattern else None
+    if not match and nantes.recognised(source.images):
+        match = nantes.match
+    for path in _files(str(source.images)):
+        stem, suffix = os.path.splitext(os.path.basename(path))
+        kind = _KINDS.get(suffix.lower())
+        if kind is None:
+            continue
+        fields = match(path) if match and kind is not tars else {"embryo": stem}
+        if fields is None:
+            yield path
+            continue
+        if kind is slides and not tiled:
+            raise UserError(f"{path} is a whole slide: cut it into tiles, as with --tile 256.")
+        named = _named(path, fields)
+        try:
+            if kind is tars:
+                for name, offset, noted in tars.members(path):
+                    said = match(f"{path}/{name}") if match else {}
+                    yield f"{path}/{name}" if said is None else _named(path, noted | said, offset)
+            else:
+                yield from [named] if tiled else kind.frames(named, source)
+        except (Unreadable, OSError, ValueError) as error:
+            yield unreadable(named.embryo or stem, None, path, error)
+
+
+def read_frame(frame: Frame, colour: bool) -> np.ndarray:
+    pixels: np.ndarray = _KINDS[os.path.splitext(frame.path)[1].lower()].read(frame, colour)
+    return pixels
+
+
+def unreadable(embryo: str, hpi: float | None, path: str, error: Exception) -> Rejection:
+    reason = (
+        f"too large: {error}".replace("it is ", "") if isinstance(error, TooLarge) else "unreadable image"
+    )
+    cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+    return Rejection(embryo, hpi, reason, f"{Path(path).name}: {cause}")
+
+
+def _named(path: str, fields: dict[str, str], part: int = 0) -> Frame:
+    slide = fields.get("slide", "")
+    well = str(int(fields["well"])) if "well" in fields else ""
+    return Frame(
+        embryo="_".join(filter(None, [slide, fields.get("embryo") or well])),
+        path=path,
+        part=part,
+        focal=float(fields.get("focal", "0").replace(",", ".")),
+        run=int(fields["run"]) if "run" in fields else None,
+        hpi=float(fields["hpi"].replace(",", ".")) if "hpi" in fields else None,
+        patient=fields.get("patient", ""),
+        slide=slide,
+        label=fields.get("label", ""),
+    )
+
+
+def _files(path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Files at any depth, through links but not round them, without hidden ones or our own output."""
+    if not os.path.isdir(path):
+        yield path
+        return
+    real = os.path.realpath(path)
+    if real in above or (above and os.path.exists(os.path.join(path, BUILD_RECORD))):
+        return
+    with os.scandir(path) as entries:
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__MACOSX":
+                continue
+            if not entry.path.isascii() and entry.path.encode(errors="replace").decode() != entry.path:
+                raise UserError(f"The name {entry.path!a} is not in UTF-8: rename it.")
+            yield from _files(entry.path, (*above, real)) if entry.is_dir() else [entry.path]

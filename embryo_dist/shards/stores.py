@@ -1,0 +1,167 @@
+"""Where shards are kept: a folder, or an object store behind a bounded local cache."""
+
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from embryo_dist.errors import UserError
+from embryo_dist.files import atomic
+from embryo_dist.shards.manifest import Shard
+
+T = TypeVar("T")
+
+CACHE_GIB = 20.0
+RETRY_PAUSES = (0.5, 2.0, 8.0)
+
+
+class Damaged(UserError):
+    def __init__(self, name: str, how: str) -> None:
+        super().__init__(f"{name} {how}: copy or build the shards again.")
+
+
+@dataclass(frozen=True)
+class Folder:
+    location: str
+
+    def read_bytes(self, name: str) -> bytes:
+        return Path(self.location, name).read_bytes()
+
+    def sizes(self) -> dict[str, int]:
+        return {file.name: file.stat().st_size for file in Path(self.location).iterdir() if file.is_file()}
+
+    def open(self, name: str) -> Any:
+        return Path(self.location, name).open("rb")
+
+    def read_into(self, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> bool:
+        """Fill each of `outs` from its offset. Returns whether the bytes came over a network."""
+        _read_file(os.path.join(self.location, shard.name), shard, offsets, outs)
+        return False
+
+
+def _read_file(path: str | Path, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> None:
+    tar = os.open(path, os.O_RDONLY)
+    try:
+        for offset, out in zip(offsets, outs, strict=True):
+            if os.preadv(tar, [out.data], offset) != out.nbytes:
+                raise Damaged(f"Shard {shard.name}", "is cut off")
+    finally:
+        os.close(tar)
+
+
+@dataclass(frozen=True)
+class ObjectStore:
+    """Shards that fit in the cache are fetched once for all ranks; the rest are read a sample at a time.
+
+    An epoch visits every shard in every batch, so evicting one of these shards for another would
+    fetch a whole shard for each sample.
+    """
+
+    location: str
+    own: frozenset[str] = frozenset()
+    """The hashes of this set's shards."""
+
+    def _try(self, request: Callable[[Any, str], T]) -> T:
+        """`request(file system, folder)`, again after a pause if the store or the network fails."""
+        import fsspec
+
+        try:
+            store, folder = fsspec.core.url_to_fs(self.location)
+        except (ImportError, ValueError) as error:
+            raise UserError(f"{self.location} cannot be opened: {str(error).rstrip('.')}.") from None
+        for pause in (*RETRY_PAUSES, None):
+            try:
+                return request(store, folder.rstrip("/"))
+            except (FileNotFoundError, PermissionError):
+                raise
+            except Exception as error:  # Each store's client has its own.
+                if pause is None and isinstance(error, UserError):
+                    raise
+                if pause is None:
+                    raise UserError(
+                        f"{self.location} cannot be read ({error}): check access to it."
+                    ) from None
+                time.sleep(pause)
+        raise AssertionError
+
+    def read_bytes(self, name: str) -> bytes:
+        return self._try(lambda store, folder: store.cat_file(f"{folder}/{name}"))
+
+    def sizes(self) -> dict[str, int]:
+        def listing(store: Any, folder: str) -> dict[str, int]:
+            store.invalidate_cache(folder)
+            return {file["name"].rpartition("/")[2]: file["size"] for file in store.ls(folder, detail=True)}
+
+        return self._try(listing)
+
+    def open(self, name: str) -> Any:
+        return self._try(lambda store, folder: store.open(f"{folder}/{name}", "rb"))
+
+    def read_into(self, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> bool:
+        try:
+            if cached := self._cached(shard):
+                _read_file(cached, shard, offsets, outs)
+                return False
+        except FileNotFoundError:  # Another job has just evicted it.
+            pass
+
+        def ranges(store: Any, folder: str) -> None:
+            paths, ends = [f"{folder}/{shard.name}"] * len(outs), [at + outs[0].nbytes for at in offsets]
+            for data, out in zip(store.cat_ranges(paths, list(offsets), ends), outs, strict=True):
+                if isinstance(data, Exception):
+                    raise data
+                out[:] = np.frombuffer(data, np.uint8).reshape(out.shape)
+
+        self._try(ranges)
+        return True
+
+    def _cached(self, shard: Shard) -> Path | None:
+        """The checked local copy of `shard`, or None if there is no room for it."""
+        cache, limit = cache_settings()
+        path = cache / f"{shard.sha256}.tar"
+        if path.exists():
+            return path
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (cache / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists() and self._make_room(cache, limit - shard.bytes):
+                self._try(lambda store, folder: _download(store, f"{folder}/{shard.name}", shard, path))
+        return path if path.exists() else None
+
+    def _make_room(self, cache: Path, allowed: float) -> bool:
+        """Evict other sets' shards, longest unread first, if that brings the cache down to `allowed`."""
+        for left_by_a_kill in cache.glob(".*.partial"):
+            left_by_a_kill.unlink()
+        held = {file: file.stat() for file in cache.glob(f"{'[0-9a-f]' * 64}.tar")}
+        if sum(status.st_size for file, status in held.items() if file.stem in self.own) > allowed:
+            return False
+        used = sum(status.st_size for status in held.values())
+        for file in sorted(held, key=lambda file: held[file].st_atime):
+            if used > allowed and file.stem not in self.own:
+                file.unlink()
+                used -= held[file].st_size
+        return True
+
+
+def cache_settings() -> tuple[Path, float]:
+    """The cache's folder, and its limit in bytes."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "embryo-dist")
+    try:
+        limit = float(os.environ.get("EMBRYO_DIST_CACHE_GIB", CACHE_GIB)) * 2**30
+    except ValueError:
+        raise UserError("EMBRYO_DIST_CACHE_GIB should be a plain number, such as 20.") from None
+    return Path(os.environ.get("EMBRYO_DIST_CACHE") or default, "shards"), limit
+
+
+def _download(store: Any, remote: str, shard: Shard, path: Path) -> None:
+    with atomic(path) as scratch:
+        store.get_file(remote, str(scratch))
+        with scratch.open("rb") as copy:
+            if hashlib.file_digest(copy, "sha256").hexdigest() != shard.sha256:
+                raise Damaged(f"Shard {shard.name}", "does not match its hash in the manifest")

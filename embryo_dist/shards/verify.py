@@ -1,0 +1,59 @@
+"""`shards verify`: read every byte, and check it against the manifest and samples.csv."""
+
+import hashlib
+import math
+import tarfile
+from typing import IO
+
+from embryo_dist.config.shards import VerifyConfig
+from embryo_dist.errors import UserError
+from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.shards.stores import Damaged
+from embryo_dist.terminal import say, track
+
+_CHUNK = 2**20
+
+
+class _Hashing:
+    """A file that hashes what is read from it, so that one pass checks both bytes and members."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self.digest = file, hashlib.sha256()
+
+    def read(self, size: int) -> bytes:
+        data = self.file.read(size)
+        self.digest.update(data)
+        return data
+
+
+def verify_shards(config: VerifyConfig) -> Shards:
+    shards = open_shards(config.shards)
+    samples, listed = shards.samples, shards.manifest.shards
+    by_shard = samples.groupby("shard")
+    for shard in track(listed, "verifying", len(listed)):
+        with shards.store.open(shard.name) as file:
+            ends, digest = _read_through(file)
+        if digest != shard.sha256:
+            raise Damaged(f"Shard {shard.name}", "is damaged (its hash is not the manifest's)")
+        rows = by_shard.get_group(shard.name)
+        expected = dict(zip(rows["key"] + ".npy", rows["offset"] + math.prod(shards.shape), strict=True))
+        if ends != expected or (rows["split"] != shard.split).any():
+            raise Damaged(f"Shard {shard.name}", "does not hold what samples.csv says")
+    for column, what in (("patient", "A patient"), ("digest", "An identical image")):
+        if column in samples and (samples.groupby(column)["split"].nunique() > 1).any():
+            raise UserError(f"{what} is in two splits of {config.shards}: build the shards again.")
+    say(f"{config.shards} is whole: {len(samples):,} samples in {len(listed)} shards.")
+    return shards
+
+
+def _read_through(file: IO[bytes]) -> tuple[dict[str, int], str]:
+    """Where each member of a tar ends, and the tar's hash."""
+    hashing = _Hashing(file)
+    try:
+        with tarfile.open(fileobj=hashing, mode="r|", bufsize=2**16) as tar:  # type: ignore[call-overload]
+            ends = {member.name: member.offset_data + member.size for member in tar}
+    except tarfile.TarError:
+        ends = {}
+    while hashing.read(_CHUNK):
+        pass
+    return ends, hashing.digest.hexdigest()
