@@ -1,0 +1,1 @@
+"""Synthetic time-lapse embryos, and the demo that runs the whole job on them."""
