@@ -27,8 +27,9 @@ UNSEEN = -0.5
 _ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
 _REACH = 8
 _SHIFTS = np.mgrid[-_REACH : _REACH + 1, -_REACH : _REACH + 1].reshape(2, -1).T
+_SHIFTS = _SHIFTS[np.hypot(*_SHIFTS.T) <= _REACH]
 # To first order, shifting a circle moves its crossing of each ray by the shift along that ray.
-_OUTWARD = np.rint(_SHIFTS @ [np.cos(_ANGLES), np.sin(_ANGLES)]).astype(int)  # [shifts, rays]
+_OUTWARD = np.rint(_SHIFTS @ [np.cos(_ANGLES), np.sin(_ANGLES)]).astype(int).T.copy()  # [rays, shifts]
 _DISTANCES = np.arange(RADII[-1] + 2 * _REACH, dtype=np.float32)
 
 
@@ -141,7 +142,7 @@ def _best_circle(cells: np.ndarray, outline: np.ndarray, x: float, y: float) -> 
     worth = np.cumsum(cells * _DISTANCES, axis=1) + OUTLINE_WORTH * outline * _DISTANCES
     worth += np.cumsum(_pardon(cells) * _DISTANCES, axis=1)[:, (CAVITY * _DISTANCES).astype(int)]
     by_radius = sliding_window_view(worth, len(RADII), axis=1)
-    totals = by_radius[np.arange(len(_ANGLES)), RADII[0] + _OUTWARD].sum(axis=1)  # [shifts, radii]
+    totals = by_radius[np.arange(len(_ANGLES))[:, None], RADII[0] + _OUTWARD].sum(axis=0)  # [shifts, radii]
     shift, radius = np.unravel_index(totals.argmax(), totals.shape)
     return float(x + _SHIFTS[shift, 0]), float(y + _SHIFTS[shift, 1]), int(RADII[radius])
 

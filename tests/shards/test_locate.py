@@ -42,9 +42,7 @@ def test_real_embryos_are_found_in_the_neighbouring_planes(real_data):
 
 
 def test_no_real_frame_is_called_empty(real_data):
-    paths = [
-        path for source in ("stork", "stork_v", "nantes") for path in (real_data / source).rglob("*.jp*g")
-    ]
+    paths = wells.real_paths(real_data)
     assert len(paths) > 150
     assert [path.name for path in paths if not locate(wells.read(path)).present] == []
 

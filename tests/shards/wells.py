@@ -27,6 +27,12 @@ def read(path):
     return cv2.imdecode(np.frombuffer(path.read_bytes() + b"\xff\xd9", np.uint8), cv2.IMREAD_GRAYSCALE)
 
 
+def real_paths(data):
+    return sorted(
+        path for source in ("stork", "stork_v", "nantes") for path in (data / source).rglob("*.jp*g")
+    )
+
+
 def marked_frames(data):
     with (data / "centres.csv").open() as table:
         return [
@@ -113,7 +119,7 @@ def _hollowed(marked):
     frame, centre, radius = marked.frame, np.array([marked.x, marked.y]), marked.diameter / 2
     cavity = np.zeros(frame.shape, np.float32)
     cv2.circle(cavity, centre.astype(int).tolist(), int(0.75 * radius), 1, -1)
-    cv2.circle(cavity, (centre + [0.55 * radius, 0]).astype(int).tolist(), int(0.35 * radius), 0, -1)
+    cv2.circle(cavity, (int(marked.x + 0.55 * radius), int(marked.y)), int(0.35 * radius), 0, -1)
     cavity = cv2.GaussianBlur(cavity, (0, 0), 3)
     return replace(marked, frame=_bytes(frame + cavity * (cv2.GaussianBlur(frame, (0, 0), 12) - 1.0 * frame)))
 

@@ -1,0 +1,69 @@
+"""The detection CNN of Payá et al., appendix A: is there an embryo, and where is its box?"""
+
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from embryo_dist.errors import UserError
+from embryo_dist.files import atomic
+from embryo_dist.models.saved import portable
+
+FORMAT = 1
+SIDE = 96
+"""Of the network's input, in pixels."""
+
+#  width, stride, dilation
+LAYERS = ((16, 2, 1), (24, 2, 1), (48, 2, 1), (48, 1, 1), (48, 1, 2), (48, 1, 1))
+
+
+class Detector(nn.Module):
+    """Maps frames [n, 1, SIDE, SIDE] to [n, 4]: a logit of presence, then x, y and diameter in sides.
+
+    Each cell of a coarse grid votes for a box near itself. What is learnt about one part of the well
+    therefore holds for all of it, and a few dozen frames are enough.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.votes, narrow = nn.Sequential(), 1
+        for wide, stride, dilation in LAYERS:
+            convolution = nn.Conv2d(narrow, wide, 3, stride, dilation, dilation, bias=False)
+            self.votes.append(nn.Sequential(convolution, nn.BatchNorm2d(wide), nn.ReLU(inplace=True)))
+            narrow = wide
+        self.votes.append(nn.Conv2d(narrow, 4, 1))
+
+    def forward(self, frames: Tensor) -> Tensor:
+        spread, mean = torch.std_mean(frames, (1, 2, 3), keepdim=True)
+        logits, dx, dy, size = self.votes((frames - mean) / (spread + 0.02)).unbind(
+            1
+        )  # each [n, rows, columns]
+        places = torch.arange(logits.shape[1], device=frames.device) / logits.shape[1]
+        boxes = torch.stack([places + dx / 8, places[:, None] + dy / 8, 0.5 + size / 8], 1).flatten(2)
+        logits = logits.flatten(1)
+        presence = logits.logsumexp(1, keepdim=True) - 5  # Undecided, while no cell stands out.
+        return torch.cat([presence, (boxes * logits.softmax(1)[:, None]).sum(2)], 1)
+
+
+def save_detector(detector: Detector, path: Path) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(
+            safetensors.torch.save(portable(detector.state_dict()), {"detector": str(FORMAT)})
+        )
+
+
+def read_detector(path: Path) -> Detector:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            version = (file.metadata() or {}).get("detector")
+    except safetensors.SafetensorError as error:
+        raise UserError(f"{path} is damaged ({error}): copy it again.") from None
+    if version is None:
+        raise UserError(f"{path} is not a detector: name the --out of a `shards detector`.")
+    if version != str(FORMAT):
+        raise UserError(f"{path} is a detector of format {version}: upgrade embryo-dist to open it.")
+    detector = Detector()
+    detector.load_state_dict(safetensors.torch.load_file(path))
+    return detector.eval()
