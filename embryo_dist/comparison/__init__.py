@@ -1,0 +1,1 @@
+"""What two models each rely on (Rymarczyk et al. 2022)."""

@@ -1,0 +1,132 @@
+"""One pass over the images that gathers everything: each is read once, and perturbed once for both models."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from embryo_dist.comparison.perturbations import Perturbation
+from embryo_dist.comparison.sensitivity import change
+from embryo_dist.comparison.svcca import LayerPair
+from embryo_dist.models.encoder import Encoder, as_images
+from embryo_dist.models.saved import Model
+from embryo_dist.shards.reading import Shards
+from embryo_dist.terminal import Progress
+
+IMAGES_AT_ONCE = {"cpu": 16, "cuda": 64}
+RANDOM_SEED = 2**31 - 1  # No run's --seed: the random network must not be the one that a model started from.
+
+
+@dataclass(frozen=True)
+class Measurements:
+    changes: pd.DataFrame
+    """A row for each sample and perturbation, with `change_a` and `change_b`."""
+    svcca: pd.DataFrame
+    score_spreads: tuple[float, ...]
+    """The standard deviation of each model's score over the unperturbed images."""
+
+
+@torch.no_grad()
+def measure(
+    models: Sequence[Model],
+    shards: Shards,
+    rows: NDArray[np.int64],
+    perturbations: Sequence[Perturbation],
+    device: torch.device,
+) -> Measurements:
+    """Compare two models on `rows`, whose order also pairs the images of the shuffled baseline."""
+    untrained = {name: _random_encoder(name, shards) for name in {model.card.backbone for model in models}}
+    for network in (*models, *untrained.values()):
+        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    a, b = (model.encoder for model in models)
+    pairs = {
+        "A vs B": (a, b),
+        "A vs random": (a, untrained[a.backbone]),
+        "B vs random": (b, untrained[b.backbone]),
+    }
+    depth = max(len(a.block_ends), len(b.block_ends))
+    sums: dict[tuple[int, str], LayerPair] = defaultdict(LayerPair)
+    changes = torch.empty(len(perturbations), len(rows), 2, dtype=torch.float64)
+    scores = torch.empty(len(rows), 2)
+
+    at_once = IMAGES_AT_ONCE[device.type]
+    with (
+        Progress("comparing", len(rows)) as progress,
+        torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
+    ):
+        for start in range(0, len(rows), at_once):
+            batch = slice(start, start + at_once)
+            images = as_images(torch.as_tensor(shards.read(rows[batch]), device=device))
+            features, layers = {}, {}
+            for encoder in (a, b, *untrained.values()):
+                features[encoder], layers[encoder] = activations(encoder, images)
+            for layer in range(depth):
+                for pair, encoders in pairs.items():
+                    sums[layer, pair].add(*(layers[one][_block(one, layer, depth)] for one in encoders))
+
+            logits = [model.classifier(features[model.encoder]) for model in models]
+            scores[batch] = torch.stack([each.softmax(1)[:, -1] for each in logits], 1)
+            for index, perturb in enumerate(perturbations):
+                perturbed = perturb(images)
+                moved = [
+                    change(before, model(perturbed)) for model, before in zip(models, logits, strict=True)
+                ]
+                changes[index, batch] = torch.stack(moved, 1)
+            progress.advance(len(images))
+
+    samples = shards.samples.iloc[rows][["key", "embryo", "patient"]]
+    change_table = pd.concat(
+        samples.assign(
+            perturbation=how.name, strength=how.strength, change_a=moved[:, 0], change_b=moved[:, 1]
+        )
+        for how, moved in zip(perturbations, changes.numpy(), strict=True)
+    )
+    svcca_table = pd.DataFrame(
+        {
+            "layer": layer + 1,
+            "pair": name,
+            "similarity": similarity,
+            "modules": " vs ".join(_block(one, layer, depth).removeprefix("net.") for one in pairs[pair]),
+        }
+        for (layer, pair), summed in sums.items()
+        for name, similarity in zip((pair, f"{pair}, shuffled"), summed.similarities(), strict=True)
+    )
+    return Measurements(change_table, svcca_table, tuple(scores.std(0).tolist()))
+
+
+def activations(encoder: Encoder, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """The features, and the output of each block as [images, channels, height, width]."""
+    names = {encoder.get_submodule(name): name for name in encoder.block_ends}
+    found = {}
+
+    def keep(module: nn.Module, _: object, output: Tensor) -> None:
+        if output.ndim == 3:  # A transformer's [images, tokens, channels]; class tokens have no position.
+            patches = output[:, getattr(encoder.net, "num_prefix_tokens", 0) :]
+            output = patches.mT.unflatten(2, (math.isqrt(patches.shape[1]), -1))
+        elif getattr(encoder.net, "output_fmt", None) == "NHWC":
+            output = output.permute(0, 3, 1, 2)
+        found[names[module]] = output.clone()  # The next layer may work in place.
+
+    hooks = [module.register_forward_hook(keep) for module in names]
+    features = encoder(images)
+    for hook in hooks:
+        hook.remove()
+    return features, found
+
+
+def _block(encoder: Encoder, layer: int, depth: int) -> str:
+    """The block that lies as far through `encoder` as `layer` does through `depth` layers."""
+    return encoder.block_ends[round(layer * (len(encoder.block_ends) - 1) / max(depth - 1, 1))]
+
+
+def _random_encoder(backbone: str, shards: Shards) -> Encoder:
+    size, _, channels = shards.shape
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(RANDOM_SEED)
+        return Encoder(backbone, channels, size)

@@ -1,0 +1,81 @@
+"""`compare`: what two models of one task each rely on, and how alike their layers are."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from embryo_dist.comparison.findings import sensitivity_findings, svcca_findings
+from embryo_dist.comparison.measure import measure
+from embryo_dist.comparison.page import write_comparison
+from embryo_dist.comparison.perturbations import perturbations
+from embryo_dist.comparison.selection import select
+from embryo_dist.comparison.sensitivity import by_patient, summarise
+from embryo_dist.config.comparison import CompareConfig
+from embryo_dist.config.schema import to_yaml
+from embryo_dist.distributed.world import alone
+from embryo_dist.errors import UserError
+from embryo_dist.files import locked, write_text
+from embryo_dist.models.saved import load_model
+from embryo_dist.runs import Run, finished_run
+from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.tables import write_table
+from embryo_dist.terminal import say
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    sensitivity: pd.DataFrame
+    svcca: pd.DataFrame
+    page: Path
+
+
+def compare(config: CompareConfig) -> Comparison:
+    runs = [finished_run(folder) for folder in config.runs]
+    shards = open_shards(config.data or runs[0].config().data)
+    record, record_file = _record(config, runs, shards), config.out / "config.yaml"
+    page = config.out / "report.html"
+    with locked(config.out):
+        if record_file.exists() and record_file.read_text() != record:
+            raise UserError(
+                f"{config.out} holds the work of other options, models or shards: choose another --out."
+            )
+        if record_file.exists():
+            say("This comparison is done.")
+        else:
+            _compare(config, runs, shards, page)
+            write_text(record_file, record)
+    say(f"The page is {page}")
+    tables = (pd.read_csv(config.out / f"{name}.csv") for name in ("sensitivity", "svcca"))
+    return Comparison(next(tables), next(tables), page)
+
+
+def _compare(config: CompareConfig, runs: Sequence[Run], shards: Shards, page: Path) -> None:
+    models = [load_model(run.model_file) for run in runs]
+    cards = [model.card for model in models]
+    selection = select(runs, cards, shards, config)
+    for note in selection.notes:
+        say(note)
+    grid = perturbations(shards.manifest.preprocessing, config.texture_window)
+    measured = measure(models, shards, selection.rows, grid, alone().device)
+    patients = by_patient(measured.changes)
+    sensitivity = summarise(patients)
+    for name, table in {
+        "changes": measured.changes,
+        "sensitivity": sensitivity,
+        "svcca": measured.svcca,
+    }.items():
+        write_table(table, config.out / f"{name}.csv")
+    write_comparison(page, config, cards, shards, selection, grid, measured, patients, sensitivity)
+    for sentence in (*sensitivity_findings(sensitivity), *svcca_findings(measured.svcca)):
+        say(sentence)
+
+
+def _record(config: CompareConfig, runs: Sequence[Run], shards: Shards) -> str:
+    """config.yaml, written last. Its digest tells a run that was trained again in the same folder."""
+    digest = hashlib.sha256(shards.fingerprint.encode())
+    for run in runs:
+        digest.update(run.model_file.read_bytes())
+    return f"# Shards and models: {digest.hexdigest()}\n{to_yaml(config)}"

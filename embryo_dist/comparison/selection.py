@@ -1,0 +1,74 @@
+"""Which images two runs can fairly be compared on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from embryo_dist.config.comparison import CompareConfig
+from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.errors import UserError
+from embryo_dist.evaluation.checks import are_seen, check_not_renamed, matching_task
+from embryo_dist.models.saved import Card
+from embryo_dist.runs import Run
+from embryo_dist.shards.reading import Shards
+from embryo_dist.tables import read_table
+
+
+@dataclass(frozen=True)
+class Selection:
+    rows: NDArray[np.int64]
+    """Shuffled, with a patient's samples kept apart for as long as other patients remain."""
+    notes: list[str]
+
+
+def select(runs: Sequence[Run], cards: Sequence[Card], shards: Shards, config: CompareConfig) -> Selection:
+    _check_one_task(runs, cards)
+    (task, notes), (_, more_notes) = (matching_task(card, shards) for card in cards)
+    notes = list(dict.fromkeys([*notes, *more_notes]))
+    samples = shards.samples[shards.samples["split"].isin(config.splits)]  # Labels are not needed.
+    if task.hpi is not None:
+        samples = samples[samples["hpi"] == task.hpi]
+    offered = len(samples)
+
+    for run in runs:
+        if config.unrelated_ids and run.fingerprint_file.read_text().strip() != shards.fingerprint:
+            continue
+        check_not_renamed(run, shards, ReportOptions(unrelated_ids=config.unrelated_ids))
+        known = read_table(run.patients_file)
+        trained = are_seen(set(known["patient"][known["split"] == "train"]), samples["patient"])
+        # Validation patients may be compared on as what they are, and never pass for test patients.
+        steered = are_seen(set(known["patient"]), samples["patient"]) & (samples["split"] == "test")
+        samples = samples[~(trained | steered)]
+    seen = f"{offered - len(samples)} of the {offered} images"
+    if len(samples) < 2:
+        why = f"a model has seen the patients of {seen}" if len(samples) < offered else f"there are {offered}"
+        raise UserError(
+            f"Too few images are left in {' and '.join(config.splits)} ({why}): choose other --splits or "
+            "--data, or pass --unrelated-ids if these are other people whose ids merely coincide."
+        )
+    if len(samples) < offered:
+        notes.append(f"{seen} are left out, because a model has seen their patients.")
+
+    shuffled = samples.sample(frac=1, random_state=0)
+    turn = shuffled.groupby("patient").cumcount().sort_values(kind="stable")
+    if len(turn) > config.samples:
+        notes.append(f"{config.samples} of the {len(turn)} images are used; --samples sets how many.")
+    return Selection(turn.index.to_numpy()[: config.samples], notes)
+
+
+def _check_one_task(runs: Sequence[Run], cards: Sequence[Card]) -> None:
+    for run, card in zip(runs, cards, strict=True):
+        if not card.classes:
+            raise UserError(
+                f"{run.folder} was trained without labels and predicts nothing: give it a classifier with "
+                f"`train --init {run.folder} --unfreeze 0` on labelled shards, and compare that run."
+            )
+    a, b = (
+        f"{card.task} ({', '.join(sorted(card.classes))})"
+        + ("" if card.hpi is None else f" at {card.hpi:g} hpi")
+        for card in cards
+    )
+    if a != b:
+        raise UserError(f"One run predicts {a} and the other {b}: compare two runs of one task.")
