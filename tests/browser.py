@@ -54,7 +54,8 @@ def open_page(path, screenshot=None, height=4000):
         done = subprocess.run(
             [*command, path.resolve().as_uri()], capture_output=True, text=True, timeout=300, check=True
         )
-    assert re.findall(r".*:CONSOLE.*", done.stderr) == []
+    console = re.findall(r".*:CONSOLE.*", done.stderr)
+    assert not console, console
     page = Page(done.stdout)
     assert all(source.startswith("data:image/") for source in page.images)
     return page

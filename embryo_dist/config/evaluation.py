@@ -1,16 +1,19 @@
 """Options of `evaluate`, `predict` and `export`."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from embryo_dist.config.schema import POSITIONAL, AbsolutePath, Location, record
+from embryo_dist.config.shards import SourceOptions, Words
+from embryo_dist.errors import UserError
 
 
 @record
 class ReportOptions:
-    subgroups: tuple[str, ...] = ()
+    subgroups: Words = ()
     """Label columns to break the results down by, such as a clinic or an age."""
-    against: tuple[str, ...] = ()
-    """Columns to compare the model with: numbers, letters or Gardner grades, or else COLUMN=BEST,...,WORST."""
+    against: Words = ()
+    """Columns to compare the model with: numbers, letters, Gardner grades, or COLUMN=BEST,...,WORST."""
     aggregate: str | None = None
     """Also report on the mean score of the samples that share this column's value: `slide`, for tiles."""
     unrelated_ids: bool = False
@@ -28,6 +31,27 @@ class EvaluateConfig(ReportOptions):
     out: AbsolutePath | None = None
     """Where to write. Default: the run itself on its own shards, else a folder in its evaluations/."""
 
+    def __post_init__(self) -> None:
+        _check_runs(self.runs)
+
+
+@record
+class PredictConfig(SourceOptions):
+    runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL]
+    """Finished runs, or their model.safetensors. Those of one task form an ensemble; two tasks, a cascade."""
+    out: AbsolutePath
+    """The table of scores, a .csv file."""
+    gradcam: AbsolutePath | None = None
+    """A folder in which to write a Grad-CAM picture of each embryo."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_runs(self.runs)
+        if self.out.suffix.lower() != ".csv":
+            raise UserError(
+                f"--out names the table of scores, so it ends in .csv, which {self.out} does not."
+            )
+
 
 @record
 class ExportConfig:
@@ -35,3 +59,10 @@ class ExportConfig:
     """A finished run, or its model.safetensors."""
     out: AbsolutePath
     """The folder for model.onnx and model.json."""
+
+
+def _check_runs(runs: tuple[Path, ...]) -> None:
+    if not runs:
+        raise UserError("Name a run: the --out of a `train`.")
+    if len({run.resolve() for run in runs}) < len(runs):
+        raise UserError("A run is named twice: name each once.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import ndtr, ndtri, stdtrit
+from scipy.special import betaincinv, ndtr, ndtri, stdtrit
 
 Floats = NDArray[np.float64]
 Statistic = Callable[[Floats], Mapping[str, Floats]]
@@ -57,7 +57,7 @@ def estimate(draws: Floats, patients: int, undefined: str = "there are no embryo
 
 
 def estimate_share(draws: Floats, patients: int, undefined: str) -> Estimate:
-    """A figure in 0..1 with Wilson's interval, at the sample size that its bootstrap variance implies.
+    """A figure in 0..1 with an exact binomial interval, at the sample size that its variance implies.
 
     Percentiles would be too narrow near 1, and would call ten right answers out of ten a certainty.
     """
@@ -65,12 +65,12 @@ def estimate_share(draws: Floats, patients: int, undefined: str) -> Estimate:
     if plain.interval is None:
         return plain
     share, variance = float(draws[0]), np.nanvar(draws[1:])
+    size: float = patients
     if variance > 1e-15 and 0 < share < 1:
-        pull = _reach(patients) ** 2 * variance / (share * (1 - share))
-    else:
-        pull = ndtri(0.975) ** 2 / patients
-    centre, half = share + pull / 2, np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    low, high = np.clip([(centre - half) / (1 + pull), (centre + half) / (1 + pull)], [0, share], [share, 1])
+        size = share * (1 - share) / variance * (ndtri(0.975) / _reach(patients)) ** 2
+    hits, misses = share * size, (1 - share) * size
+    low = betaincinv(hits, misses + 1, 0.025) if share > 0 else 0
+    high = betaincinv(hits + 1, misses, 0.975) if share < 1 else 1
     return Estimate(share, (float(low), float(high)))
 
 

@@ -14,7 +14,7 @@ from embryo_dist.evaluation.scores import Indices, logits
 from embryo_dist.models.saved import Model
 
 FEWEST_OF_A_CLASS = 10
-TEMPERATURES = (0.02, 50.0)
+TEMPERATURES = (0.01, 1000.0)
 """Bounds, which keep the order of the scores even if validation ranks them backwards."""
 
 

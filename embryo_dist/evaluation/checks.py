@@ -1,14 +1,18 @@
-"""What is refused before any scoring: patients that a model has seen, and columns that cannot be reported."""
-
-from collections.abc import Iterable
+"""What is refused before any scoring: seen patients, unsuitable shards, and columns that cannot be read."""
 
 import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.config.preprocessing import Preprocessing
+from embryo_dist.config.schema import to_values
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.columns import column, grades, groups
+from embryo_dist.models.saved import Card
+from embryo_dist.runs import Run
+from embryo_dist.shards.identifiers import loose
 from embryo_dist.shards.reading import Shards
-from embryo_dist.shards.task import Task
+from embryo_dist.shards.task import Task, choose_time
+from embryo_dist.tables import read_table
 
 
 def check_blind(seen: set[str], task: Task, options: ReportOptions) -> None:
@@ -26,8 +30,26 @@ def refuse_seen(seen: set[str], patients: pd.Series) -> None:
         )
 
 
+def check_not_renamed(run: Run, shards: Shards, options: ReportOptions) -> None:
+    """Refuse shards that hold a run's own images under other patient ids, which then prove nothing."""
+    if options.unrelated_ids or "digest" not in shards.samples or not run.predictions_file.is_file():
+        return
+    earlier = read_table(run.predictions_file).reindex(columns=["digest", "patient"], fill_value="")
+    again = shards.samples[shards.samples["digest"].isin(earlier["digest"])]
+    if not are_seen(set(earlier["patient"]) | run.patients(), again["patient"]).all():
+        raise UserError(
+            f"These shards hold images of {run.folder} under other patient ids, so nothing shows whom the "
+            "model has not seen: build them with the same ids and --group-by."
+        )
+
+
+def are_seen(seen: set[str], patients: pd.Series) -> pd.Series:
+    """Which of `patients` are among `seen`, even if a spreadsheet has changed how their ids are written."""
+    return patients.map(loose).isin({loose(patient) for patient in seen})
+
+
 def count_seen(seen: set[str], patients: pd.Series) -> int:
-    return len(_as_retyped(seen) & _as_retyped(patients))
+    return len(set(patients[are_seen(seen, patients)]))
 
 
 def check_report_options(shards: Shards, options: ReportOptions) -> None:
@@ -44,6 +66,35 @@ def check_report_options(shards: Shards, options: ReportOptions) -> None:
             )
 
 
-def _as_retyped(patients: Iterable[str]) -> set[str]:
-    """Ids without the letter case and leading zeros that a spreadsheet may have changed."""
-    return {patient.strip().casefold().lstrip("0") for patient in patients}
+def matching_task(card: Card, shards: Shards) -> tuple[Task, tuple[str, ...]]:
+    """A model's task on any shards, with a sentence for each way in which they were made differently."""
+    task = labelled_task(card)
+    ours, theirs = card.preprocessing, shards.manifest.preprocessing
+    if _form(ours) != _form(theirs):
+        raise UserError(
+            f"The model takes {_form(ours)}, and these shards hold {_form(theirs)}: "
+            "build them again with the --size, --planes and --crop of the shards that it trained on."
+        )
+    if task not in shards.manifest.labels:
+        raise UserError(f"These shards have no column {task}, the model's task: build them with that label.")
+    if theirs.hpi and card.hpi is not None and card.hpi not in theirs.hpi:
+        raise UserError(f"The model reads embryos at {card.hpi:g} hpi: build these shards with that --hpi.")
+    hpi = choose_time(shards, card.hpi if theirs.hpi else None)
+    expected, found = to_values(ours) | {"hpi": card.hpi}, to_values(theirs) | {"hpi": hpi}
+    notes = tuple(
+        f"These shards were made with {name} {found[name] or 'unset'}, the model's with {value or 'unset'}."
+        for name, value in expected.items()
+        if found[name] != value
+    )
+    return Task(shards, task, hpi, card.classes), notes
+
+
+def labelled_task(card: Card) -> str:
+    if card.task is None:
+        raise UserError("This model was trained without labels and gives no score: `train --init` from it.")
+    return card.task
+
+
+def _form(stored: Preprocessing) -> str:
+    planes = "one plane" if stored.channels == 1 else f"{stored.channels} planes"
+    return f"{stored.size} px in {'colour' if stored.colour else planes}"

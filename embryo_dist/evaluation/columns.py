@@ -5,6 +5,7 @@ import pandas as pd
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
+from embryo_dist.shards.manifest import TRAILING_COLUMNS
 
 MOST_GROUPS = 100
 MOST_UNBANDED = 8
@@ -13,7 +14,7 @@ GARDNER = r"^([1-6])\s*([A-D])[+-]?([A-D])[+-]?$"
 
 
 def column(samples: pd.DataFrame, name: str) -> pd.Series:
-    known = [title for title in samples if title not in ("key", "shard", "offset", "hpi")]
+    known = [title for title in samples if title not in ("key", "hpi", *TRAILING_COLUMNS)]
     if name.strip().lower() not in known:
         raise UserError(f"These shards have no column {name}: {nearest(name, known)}")
     return samples[name.strip().lower()]

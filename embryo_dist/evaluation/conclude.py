@@ -1,12 +1,16 @@
 """The end of `train`: calibrate on validation, save the model, and only then look at the test scores."""
 
+import platform
+from importlib.metadata import version
 from typing import Any
 
 from torch import Tensor
 
+from embryo_dist import __version__
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.evaluation.calibration import calibrate
-from embryo_dist.evaluation.report import Evidence, versions, write_report
+from embryo_dist.evaluation.evidence import Evidence
+from embryo_dist.evaluation.report import write_report
 from embryo_dist.evaluation.scores import Indices, score_rows
 from embryo_dist.models.saved import Model, save_model
 from embryo_dist.runs import Run
@@ -26,5 +30,10 @@ def conclude(
     calibration = calibrate(model, features["val"], task.labels(rows["val"]))
     save_model(model, run.model_file)
     val, test = (score_rows(model, task, rows[split], features[split]) for split in ("val", "test"))
-    evidence = Evidence(run, model, task, test, features["test"], val, calibration, versions())
+    evidence = Evidence(run, model, task, test, features["test"], val, calibration, _versions())
     return write_report(evidence, options, run.folder)
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "timm", "scikit-learn", "numpy")}
+    return {"embryo-dist": __version__, "python": platform.python_version(), **libraries}

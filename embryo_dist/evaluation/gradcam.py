@@ -14,7 +14,7 @@ from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Pixels
 
-AT_ONCE = 8
+AT_ONCE = 4
 
 
 def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float32]:
@@ -22,7 +22,11 @@ def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float
     maps = np.empty(pixels.shape[:3], np.float32)
     for start in range(0, len(pixels), AT_ONCE):
         batch = slice(start, start + AT_ONCE)
-        maps[batch] = _maps(model, pixels[batch], classes[batch]).cpu().numpy()
+        images = as_images(torch.tensor(pixels[batch], device=model.encoder.mean.device))
+        # Strided layers shift a map by up to half a cell. A half turn shifts it the other way.
+        turned = _evidence(model, images.flip(2, 3), classes[batch]).flip(1, 2)
+        heat = (_evidence(model, images, classes[batch]) + turned).relu()
+        maps[batch] = (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).cpu().numpy()
     return maps
 
 
@@ -40,24 +44,24 @@ def overlay(image: Pixels, heat: NDArray[np.float32]) -> Pixels:
 
 
 @torch.enable_grad()
-def _maps(model: Model, pixels: Pixels, classes: Indices) -> Tensor:
-    device = model.encoder.mean.device
+def _evidence(model: Model, images: Tensor, classes: Indices) -> Tensor:
+    """Each pixel's evidence for or against its image's class, [n, size, size]."""
     kept: list[Tensor] = []
 
     def keep(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
         kept.append(output.detach().requires_grad_())
         return kept[-1].clone()  # The next layer may work in place.
 
+    frozen = {name: parameter.detach() for name, parameter in model.named_parameters()}
     with _last_spatial_layer(model.encoder).register_forward_hook(keep):
-        logits = model(as_images(torch.tensor(pixels, device=device)))
+        logits = torch.func.functional_call(model, frozen, images)
     margins = logits - logits.mean(1, keepdim=True)
-    (gradient,) = torch.autograd.grad(margins[range(len(pixels)), classes.tolist()].sum(), kept[-1])
+    (gradient,) = torch.autograd.grad(margins[range(len(images)), classes.tolist()].sum(), kept[-1])
     activation, gradient = (_as_grid(model.encoder, tensor) for tensor in (kept[-1].detach(), gradient))
-    # Attention gives each patch a gradient of its own, which a mean over the image would wash out.
-    weights = gradient if kept[-1].ndim == 3 else gradient.mean((2, 3), keepdim=True)
-    heat = (weights * activation).sum(1, keepdim=True).relu()
-    heat = functional.interpolate(heat, pixels.shape[1:3], mode="bilinear")[:, 0]
-    return heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)
+    # What all places share marks none of them, and would leave one class all red and the other blank.
+    activation = activation - activation.mean((2, 3), keepdim=True)
+    heat = (gradient.mean((2, 3), keepdim=True) * activation).sum(1, keepdim=True)
+    return functional.interpolate(heat, images.shape[2:], mode="bilinear")[:, 0]
 
 
 def _last_spatial_layer(encoder: Encoder) -> nn.Module:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import rankdata
 
-from embryo_dist.evaluation.bootstrap import Floats, estimate, estimate_share, resample, tabulate
+from embryo_dist.evaluation.bootstrap import Estimate, Floats, estimate, estimate_share, resample, tabulate
 from embryo_dist.evaluation.scores import Indices, Scores
 
 NO_CHOICE = "no cycle has both a positive embryo and another"
@@ -80,9 +80,8 @@ def agreement(runs: list[Scores]) -> dict[str, Any]:
     within = each["w"].to_numpy(float)
     draws = resample(each["patient"], lambda weights: {"w": weights @ within / weights.sum(1)})["w"]
     overall = kendalls_w(scores) if len(first) else np.nan
-    return {
-        **tabulate({"within_cycles": estimate(draws, each["patient"].nunique(), "no cycle has two embryos")}),
-        "overall": None if np.isnan(overall) else overall,
-        "by_chance": 1 / len(runs),
-        "cycles": len(each),
-    }  # fmt: skip
+    estimates = {
+        "within_cycles": estimate(draws, each["patient"].nunique(), "no cycle has two embryos to rank"),
+        "overall": Estimate(None, reason="no two scores differ") if np.isnan(overall) else Estimate(overall),
+    }
+    return {**tabulate(estimates), "by_chance": 1 / len(runs), "cycles": len(each)}

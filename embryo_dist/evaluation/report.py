@@ -1,47 +1,21 @@
 """One model's report on one set of shards: predictions.csv, report.html and results.json."""
 
-import platform
-from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from torch import Tensor
 
-from embryo_dist import __version__
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.config.schema import to_values
 from embryo_dist.evaluation import figures
+from embryo_dist.evaluation.evidence import Evidence
 from embryo_dist.evaluation.metrics import TITLES, measure
 from embryo_dist.evaluation.page import TEMPLATES, write_page
 from embryo_dist.evaluation.results import assess, left_out, say_figures, write_results
-from embryo_dist.evaluation.scores import Scores
-from embryo_dist.models.saved import Model
 from embryo_dist.runs import Run
 from embryo_dist.shards.task import Task
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
-
-
-@dataclass(frozen=True, eq=False)
-class Evidence:
-    """What a report is made from."""
-
-    run: Run
-    model: Model
-    task: Task
-    test: Scores
-    features: Tensor
-    """Those of `test`."""
-    val: Scores | None
-    """None on shards other than the run's own."""
-    calibration: dict[str, Any]
-    trained_with: dict[str, str]
-    """Versions."""
-    split: str = "test"
-    """Which rows of the shards `test` holds: their test split, or `all`."""
-    notes: tuple[str, ...] = ()
 
 
 def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[str, Any]:
@@ -61,6 +35,7 @@ def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[
         "left_out": left_out(task),
         "runs": [str(run.folder)],
         "shards": shards.fingerprint,
+        "group_by": shards.manifest.group_by,
         "synthetic": shards.manifest.synthetic,
         "split": evidence.split,
         "notes": list(evidence.notes),
@@ -76,6 +51,7 @@ def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[
         card=card,
         preprocessing=to_values(card.preprocessing),
         config=to_values(run.config()),
+        held_out=shards.manifest.test_where or shards.manifest.test_after,
         location=shards.location,
         sizes=_sizes(task),
         roc=figures.roc({card.classes[-1]: test}),
@@ -88,11 +64,6 @@ def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[
     write_results(results, out)
     _announce(results, Run(out).report_file)
     return results
-
-
-def versions() -> dict[str, str]:
-    libraries = {name: version(name) for name in ("torch", "timm", "scikit-learn", "numpy")}
-    return {"embryo-dist": __version__, "python": platform.python_version(), **libraries}
 
 
 def _sizes(task: Task) -> dict[str, dict[str, int]]:

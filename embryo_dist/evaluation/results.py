@@ -47,7 +47,7 @@ def assess(scores: Scores, everyone: pd.DataFrame, options: ReportOptions) -> di
 def reliability(scores: Scores) -> list[dict[str, float]]:
     """The mean score and the share of positives, in up to ten bins of equal size."""
     order = np.argsort(scores.score)
-    bins = np.array_split(order, np.clip(len(scores) // 15, 2, 10))
+    bins = np.array_split(order, np.clip(len(scores) // 10, 2, 10))
     return [
         {
             "score": scores.score[rows].mean().item(),
@@ -130,7 +130,7 @@ def write_results(results: dict[str, Any], folder: Path) -> None:
 
 
 def say_figures(figures: dict[str, Any], heading: str) -> None:
-    say(f"{heading}: {figures['embryos']} of {figures['patients']} patients, with 95% intervals")
+    say(f"{heading}: {figures['embryos']} from {figures['patients']} patients (95% intervals)")
     for name, title in TITLES.items():
         value, interval = figures[name], figures["intervals"][name]
         beside = f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else figures["reasons"][name]

@@ -18,7 +18,7 @@ from embryo_dist.tables import read_table
 
 Indices = NDArray[np.int64]
 
-IDENTIFIERS = ("embryo", "patient", "cycle")
+IDENTIFIERS = ("embryo", "patient", "cycle", "slide")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,8 @@ class Scores:
         """These samples' rows of predictions.csv."""
         named = self.samples[[name for name in IDENTIFIERS if name in self.samples]]
         labels = np.array(self.card.classes, object)[self.labels]
-        return named.assign(split=split, label=labels, **score_columns(self.card, self.probabilities))
+        table = named.assign(split=split, label=labels, **score_columns(self.card, self.probabilities))
+        return table.assign(digest=self.samples["digest"]) if "digest" in self.samples else table
 
 
 def call(card: Card, probabilities: Floats) -> Indices:

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -17,8 +18,27 @@ from embryo_dist.runs import Run
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.shards.task import choose_task
 from embryo_dist.tables import write_table
+from tests import packing
 
 CPU = World(torch.device("cpu"))
+
+
+def clinic(folder, *, prefix="", count=120, size=16, seed=0, **columns):
+    """Synthetic shards with a clinic's columns. Class shows as brightness, too faintly to be sure."""
+    random = np.random.default_rng(seed)
+    number = np.arange(count)
+    viable = number % 2
+    level = 110 + 20 * viable + random.normal(0, 10, count)
+    pixels = (level[:, None, None, None] + random.normal(0, 10, (count, size, size, 3))).astype(np.uint8)
+    samples = pd.DataFrame({
+        "embryo": [f"{prefix}e{n}" for n in number],
+        "patient": [f"{prefix}p{n // 4}" for n in number],
+        "split": np.array(["train", "val", "test"])[number * 3 // count],
+        "viability": np.array(["nonviable", "viable"])[viable],
+        "grade": np.array(list("abcd"))[2 - 2 * viable + random.integers(0, 2, count)],
+        "site": np.where(number // 4 % 5, "north", "south"),
+    } | columns)  # fmt: skip
+    return packing.pack(folder, pixels, samples)
 
 
 def fit_classifier(model, found, labels):

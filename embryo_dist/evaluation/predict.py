@@ -1,0 +1,158 @@
+"""`predict`: score raw frames as the models' own shards were made, and rank each cycle's embryos."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image
+
+from embryo_dist.config.evaluation import PredictConfig
+from embryo_dist.config.preprocessing import Preprocessing
+from embryo_dist.distributed.world import alone
+from embryo_dist.errors import UserError
+from embryo_dist.evaluation.bootstrap import Floats
+from embryo_dist.evaluation.ensemble import combine, open_model, stages
+from embryo_dist.evaluation.features import IMAGES_AT_ONCE, over_symmetries
+from embryo_dist.evaluation.gradcam import grad_cam, overlay, visible
+from embryo_dist.evaluation.ranking import cycles
+from embryo_dist.evaluation.scores import call, logits
+from embryo_dist.files import atomic
+from embryo_dist.models.encoder import as_images
+from embryo_dist.models.saved import Card, Model
+from embryo_dist.runs import Run
+from embryo_dist.shards.reading import Pixels
+from embryo_dist.shards.samples import Sample, read_samples
+from embryo_dist.tables import write_table
+from embryo_dist.terminal import say
+
+
+def predict(config: PredictConfig) -> pd.DataFrame:
+    """Write and return a row for each embryo: its score and rank, or the reason why it has none."""
+    _check_out(config)
+    models = [open_model(path).to(alone().device) for path in config.runs]
+    cards = [model.card for model in models]
+    tasks = stages(cards)
+    readers: dict[Preprocessing, list[Model]] = defaultdict(list)  # Frames are read once for each.
+    for model in models:
+        readers[_preprocessing(model.card)].append(model)
+
+    rows: list[dict[str, str]] = []
+    scores: dict[Model, dict[str, Floats]] = {}
+    for number, (preprocessing, readership) in enumerate(readers.items(), 1):
+        pictures = config.gradcam and config.gradcam / (str(number) if len(readers) > 1 else "")
+        scores |= _score(readership, preprocessing, config, pictures, rows)
+    # An embryo that any model could not score keeps that model's reason.
+    embryos = pd.DataFrame(rows, columns=["embryo", "patient", "cycle", "slide", "reason"], dtype=str).fillna(
+        ""
+    )
+    embryos = (
+        embryos.sort_values("reason", kind="stable")
+        .drop_duplicates("embryo", keep="last")
+        .set_index("embryo")
+    )
+    for each in scores.values():  # Models of tiles may cut a slide differently.
+        embryos.loc[~embryos.index.isin(each) & (embryos["reason"] == ""), "reason"] = (
+            "not read by every model"
+        )
+    scored = embryos.index[embryos["reason"] == ""]
+    probabilities = [
+        np.reshape([scores[model][embryo] for embryo in scored], (-1, len(model.card.classes)))
+        for model in models
+    ]
+    table = _ranked(embryos, combine(cards, probabilities).set_axis(scored))
+    write_table(table, config.out)
+
+    positive = " and ".join(cards[members[0]].classes[-1] for members in tasks.values())
+    say(f"Scored {len(scored)} of {len(table)} embryos; the score is the probability of {positive}.")
+    for reason, count in table["reason"][table["reason"] != ""].value_counts().items():
+        say(f"  {count} without a score: {reason}")
+    if "patient" not in table and "cycle" not in table:
+        say("No patient or cycle is known, so all embryos are ranked together: give --labels or {patient}.")
+    if not all(card.calibrated for card in cards):
+        say(
+            "A model had too little validation data to be calibrated: trust the order, not the probabilities."
+        )
+    say(f"Scores: {config.out}")
+    return table
+
+
+def _check_out(config: PredictConfig) -> None:
+    run = Run(config.out.parent)
+    inputs = [path for path in vars(config).values() if isinstance(path, Path) and path is not config.out]
+    kept = [run.predictions_file, run.patients_file] if run.config_file.exists() else []
+    if config.out.resolve() in [path.resolve() for path in inputs + kept]:
+        raise UserError(f"The scores would overwrite {config.out}: choose another --out.")
+
+
+def _preprocessing(card: Card) -> Preprocessing:
+    return replace(card.preprocessing, hpi=() if card.hpi is None else (card.hpi,))
+
+
+def _score(
+    models: list[Model],
+    preprocessing: Preprocessing,
+    config: PredictConfig,
+    pictures: Path | None,
+    rows: list[dict[str, str]],
+) -> dict[Model, dict[str, Floats]]:
+    """Each model's probabilities for each embryo. Everyone met, scored or not, is added to `rows`."""
+    scores: dict[Model, dict[str, Floats]] = {model: {} for model in models}
+    at_once = IMAGES_AT_ONCE[alone().device.type] // 8
+    stream = read_samples(config, preprocessing)
+    while batch := list(itertools.islice(stream, at_once)):
+        for item in batch:
+            known = {"slide": item.slide} if isinstance(item, Sample) else {"reason": item.reason}
+            rows.append({"embryo": item.embryo, "patient": item.patient, "cycle": item.cycle, **known})
+        if samples := [item for item in batch if isinstance(item, Sample)]:
+            names, pixels = (
+                [sample.embryo for sample in samples],
+                np.stack([sample.pixels for sample in samples]),
+            )
+            found = [probabilities(model, pixels) for model in models]
+            for model, each in zip(models, found, strict=True):
+                scores[model].update(zip(names, each, strict=True))
+            if pictures:
+                _write_gradcams(models, found, names, pixels, pictures)
+    return scores
+
+
+@torch.no_grad()
+def probabilities(model: Model, pixels: Pixels) -> Floats:
+    images = as_images(torch.as_tensor(pixels, device=model.encoder.mean.device))
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        return logits(model, over_symmetries(model.encoder, images)).softmax(1).numpy()
+
+
+def _write_gradcams(
+    models: list[Model], found: list[Floats], names: list[str], pixels: Pixels, folder: Path
+) -> None:
+    """A picture for each embryo: the sample, then each model's evidence for its call."""
+    maps = [
+        grad_cam(model, pixels, call(model.card, each)) for model, each in zip(models, found, strict=True)
+    ]
+    for name, sample, *heats in zip(names, pixels, *maps, strict=True):
+        image = visible(sample, models[0].card.preprocessing.colour)
+        with atomic(folder / f"{quote(name, safe='')}.png") as scratch:
+            Image.fromarray(np.hstack([image, *(overlay(image, heat) for heat in heats)])).save(
+                scratch, "PNG"
+            )
+
+
+def _ranked(embryos: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:
+    """The final table: each cycle's embryos together, the highest score first."""
+    table = embryos.join(scores).reset_index()
+    owned = (table["patient"] != "") | (table["cycle"] != "")
+    rank = table["score"].groupby(cycles(table)).rank(method="min", ascending=False)
+    table["rank"] = (rank.where(owned) if owned.any() else rank).astype("Int64")
+    table = table.sort_values(["patient", "cycle", "rank", "embryo"], ignore_index=True)
+    names = [
+        name
+        for name in ("embryo", "patient", "cycle", "slide")
+        if name == "embryo" or (table[name] != "").any()
+    ]
+    return table[[*names, "rank", *scores.columns, "reason"]]

@@ -1,0 +1,193 @@
+import shutil
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from embryo_dist import BuildConfig, EvaluateConfig, PredictConfig, UserError, build_shards, evaluate, predict
+from embryo_dist.cli import main
+from embryo_dist.evaluation.ensemble import combine, stages
+from embryo_dist.models.saved import load_model, save_model
+from embryo_dist.tables import read_table
+from tests.evaluation.finishing import finish
+from tests.evaluation.simulating import card
+
+PATTERN = "{embryo}_{hpi}_{focal}.png"
+NAMES = ["=1+1", "<b>x", *(f"e{n}" for n in range(22))]
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """Synthetic frames of a grainy disc in a flat well, their labels, and three runs on their shards."""
+    folder, random = tmp_path_factory.mktemp("study"), np.random.default_rng(0)
+    (folder / "frames").mkdir()
+    y, x = np.mgrid[:200, :200]
+    for number, name in enumerate([*NAMES, "empty", "broken"]):
+        distance = np.hypot(*(axis - random.integers(85, 115) for axis in (x, y)))
+        grain = np.kron(random.normal(0, 35, (50, 50)), np.ones((4, 4)))
+        embryo = np.where(distance < 34 + 8 * (number % 2), grain, -60 * (distance < 38 + 8 * (number % 2)))
+        for hpi, focal in [(hpi, focal) for hpi in (90, 115) for focal in (-15, 0, 15)]:
+            frame = 140 + (name != "empty") * embryo * (hpi + focal) / 130 + random.normal(0, 1, x.shape)
+            Image.fromarray(frame.clip(0, 255).astype(np.uint8)).save(
+                folder / f"frames/{name}_{hpi}_{focal}.png"
+            )
+    (folder / "frames/broken_115_0.png").write_bytes(b"not an image")
+    number = np.arange(26)
+    pd.DataFrame({
+        "embryo": [*NAMES, "empty", "broken"],
+        "patient": number // 4,
+        "cycle": number // 2 % 2,
+        "split": np.where(number < 12, "test", np.where(number < 16, "val", "train")),
+        "viability": np.array(["nonviable", "viable"])[number % 2],
+        "quality": np.array(["low", "high"])[number // 2 % 2],
+    }).to_csv(folder / "labels.csv", index=False)  # fmt: skip
+    source = {"images": folder / "frames", "pattern": PATTERN, "labels": folder / "labels.csv"}
+    build_shards(BuildConfig(**source, out=folder / "shards", size=16))
+    for name, options in {"day5": {}, "day4": {"hpi": 90}, "quality": {"task": "quality"}}.items():
+        finish(folder / "shards", folder / name, **options)
+    return folder
+
+
+def predicted(study, out, *runs, **options):
+    source = {"images": study / "frames", "pattern": PATTERN, "labels": study / "labels.csv"}
+    config = PredictConfig(runs=[study / run for run in runs], out=out / "scores.csv", **source | options)
+    return predict(config).set_index("embryo")
+
+
+def saved(run):
+    return read_table(run / "predictions.csv").set_index("embryo")["score"].astype(float).sort_index()
+
+
+@pytest.mark.parametrize("run", ["day4", "day5"])
+def test_raw_frames_get_the_scores_of_the_run(study, run, tmp_path):
+    expected = saved(study / run)
+    assert len(expected) == 16
+    assert expected.std() > 0.05
+    found = predicted(study, tmp_path, run)["score"]
+    assert found[expected.index].to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
+
+
+def test_real_frames_get_the_scores_of_the_run(real_data, tmp_path):
+    source = {"images": real_data / "stork/frames", "pattern": "{embryo}_{focal}_{*}.jpg"}
+    labels = real_data / "stork/labels.csv"
+    build_shards(BuildConfig(**source, labels=labels, group_by="embryo", size=32, out=tmp_path / "s"))
+    run = finish(tmp_path / "s", tmp_path / "r", task="quality")
+    found = predict(PredictConfig(runs=[run.folder], **source, out=tmp_path / "scores.csv")).set_index(
+        "embryo"
+    )
+    expected = saved(run.folder)
+    assert found["score"][expected.index].to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
+    assert sorted(found["rank"]) == list(range(1, 15))
+
+
+def test_a_runs_own_frames_under_other_patient_ids_are_not_evaluated(study, tmp_path):
+    source = {"images": study / "frames", "pattern": PATTERN, "labels": study / "labels.csv"}
+    build_shards(BuildConfig(**source, group_by="embryo", size=16, hpi=115, out=tmp_path / "s"))
+    with pytest.raises(UserError, match="under other patient ids"):
+        evaluate(EvaluateConfig(runs=[study / "day5"], data=tmp_path / "s"))
+    build_shards(BuildConfig(**source, crop_size=100, size=16, hpi=115, out=tmp_path / "t"))
+    results = evaluate(EvaluateConfig(runs=[study / "day5"], data=tmp_path / "t"))
+    assert (results["split"], results["test"]["embryos"]) == ("test", 12)
+    assert "made with window 0.5" in results["notes"][1]
+
+
+def test_cycles_are_ranked_and_unusable_wells_get_a_reason(study, tmp_path, capsys):
+    table = predicted(study, tmp_path, "day5", gradcam=tmp_path / "maps")
+    unusable = table.loc[["empty", "broken"]]
+    assert unusable[["score", "rank", "prediction"]].isna().all(axis=None)
+    assert unusable["reason"].nunique() == 2
+    assert (unusable["reason"] != "").all()
+    for _, cycle in table.loc[NAMES].groupby(["patient", "cycle"]):
+        assert list(cycle.sort_values("score", ascending=False)["rank"]) == [1, 2]
+    assert len(list((tmp_path / "maps").iterdir())) == len(NAMES)
+    assert Image.open(tmp_path / "maps/%3Cb%3Ex.png").size == (32, 16)
+    assert "\n'=1+1," in (tmp_path / "scores.csv").read_text()
+    assert "broken" not in capsys.readouterr().out
+
+
+def test_a_bare_model_file_is_enough(study, tmp_path):
+    model = shutil.copy(study / "day5/model.safetensors", tmp_path / "shared.safetensors")
+    source = ["--images", str(study / "frames"), "--pattern", PATTERN]
+    assert main(["predict", str(model), *source, "--out", str(tmp_path / "scores.csv")]) == 0
+    table = read_table(tmp_path / "scores.csv").set_index("embryo")
+    assert list(table) == ["rank", "score", "prediction", "reason"]
+    assert float(table["score"]["=1+1"]) == pytest.approx(saved(study / "day5")["=1+1"], abs=1e-4)
+
+
+def test_an_ensemble_of_two_days_in_a_cascade(study, tmp_path):
+    day4, day5, quality = (saved(study / run) for run in ("day4", "day5", "quality"))
+    table = predicted(study, tmp_path, "quality", "day4", "day5")
+    assert table.loc["broken"].filter(like="score").isna().all()  # Its day 4 alone is readable.
+    table = table.loc[day4.index]
+    viable = (day4 + day5) / 2
+    assert np.allclose(table["viability_score"], viable, atol=1e-4)
+    assert np.allclose(table["viability_spread"], abs(day4 - day5) / 2**0.5, atol=1e-4)
+    assert np.allclose(table["score"], viable * quality, atol=1e-4)
+    expected = np.where(viable < 0.5, "nonviable", np.where(quality < 0.5, "low", "high"))
+    assert list(table["prediction"]) == list(expected)
+
+
+def test_a_folder_of_empty_wells(study, tmp_path):
+    (tmp_path / "frames").mkdir()
+    for path in (study / "frames").glob("empty_*"):
+        shutil.copy(path, tmp_path / "frames")
+    table = predicted(study, tmp_path, "day5", "quality", images=tmp_path / "frames", labels=None)
+    assert list(table.index) == ["empty"]
+    assert table["score"].isna().all()
+
+
+def test_scores_never_overwrite_the_labels_or_a_runs_predictions(study):
+    for out in (study / "labels.csv", study / "day4/predictions.csv"):
+        config = PredictConfig(runs=[study / "day5"], images=study, labels=study / "labels.csv", out=out)
+        with pytest.raises(UserError, match="would overwrite"):
+            predict(config)
+
+
+def test_an_ensemble_of_three_classes_calls_by_its_mean_shares():
+    cards = [card(3, prevalence=(0.8, 0.1, 0.1)), card(3, prevalence=(0.6, 0.1, 0.3))]
+    table = combine(cards, [np.array([[0.7, 0.2, 0.1]]), np.array([[0.5, 0.2, 0.3]])])
+    assert table.iloc[0].to_dict() == pytest.approx(
+        {"score": 0.2, "prediction": "b", "p_a": 0.6, "p_b": 0.2, "p_c": 0.2, "spread": 0.02**0.5}
+    )
+
+
+@pytest.mark.parametrize(
+    ("cards", "message"),
+    [
+        ([card(), card(task=None)], "trained without labels"),
+        ([card(), replace(card(), classes=("yes", "no"))], "differ in their classes"),
+        ([card(task=task) for task in "abc"], "two for a cascade"),
+        ([card(), replace(card(task="viability"), classes=("viable", "nonviable"))], "favourable one"),
+    ],
+)
+def test_runs_that_do_not_combine_are_refused(cards, message):
+    with pytest.raises(UserError, match=message):
+        stages(cards)
+
+
+@pytest.mark.slow
+def test_pixels_are_not_kept(finished, tmp_path):
+    model = load_model(finished[0].model_file)
+    stored = replace(model.card.preprocessing, size=64, colour=True)
+    model.card = replace(model.card, preprocessing=stored)
+    save_model(model, tmp_path / "model.safetensors")
+
+    def peak(count):
+        (folder := tmp_path / str(count)).mkdir()
+        for number in range(count):
+            Image.new("RGB", (64, 64), (number % 256, 90, 30)).save(folder / f"{number}.png")
+        tracemalloc.start()
+        predict(
+            PredictConfig(
+                runs=[tmp_path / "model.safetensors"], images=folder, out=tmp_path / "s.csv", workers=1
+            )
+        )
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(2)  # Imports and caches.
+    assert (peak(300) - peak(60)) / 240 < 64 * 64 * 3 / 4
