@@ -5,6 +5,7 @@ from .config.cluster import DoctorConfig as DoctorConfig
 from .config.cluster import SubmitConfig as SubmitConfig
 from .config.comparison import CompareConfig as CompareConfig
 from .config.demo import DemoConfig as DemoConfig
+from .config.detector import DetectorConfig as DetectorConfig
 from .config.evaluation import EvaluateConfig as EvaluateConfig
 from .config.evaluation import ExportConfig as ExportConfig
 from .config.evaluation import PredictConfig as PredictConfig
@@ -22,6 +23,7 @@ from .shards.build import build_shards as build_shards
 from .shards.verify import verify_shards as verify_shards
 from .synthetic.demo import demo as demo
 from .tracking.dashboard import dashboard as dashboard
+from .training.detector import train_detector as train_detector
 from .training.train import train as train
 from .tune.study import study as study
 from .tune.sweep import sweep as sweep

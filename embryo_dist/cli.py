@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:15}{command.summary}" for name, command in COMMANDS.items())
+    commands = "\n".join(f"  {name:17}{command.summary}" for name, command in COMMANDS.items())
     return (
         f"usage: embryo-dist COMMAND [options]\n\n{embryo_dist.__doc__}\n\n{commands}\n\n"
         "embryo-dist COMMAND --help lists a command's options."

@@ -34,6 +34,11 @@ class Run:
         return self.folder / "shards.sha256"
 
     @property
+    def validation_file(self) -> Path:
+        """In a sweep's trial, the probe's scores at the epoch that is kept."""
+        return self.folder / "validation.csv"
+
+    @property
     def checkpoints(self) -> Path:
         return self.folder / "checkpoints"
 

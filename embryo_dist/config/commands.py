@@ -33,6 +33,9 @@ COMMANDS = {
     "demo": Command("Run the whole job on synthetic embryos.", "demo", "DemoConfig"),
     "shards build": Command("Turn frames and labels into shards.", "build_shards", "BuildConfig"),
     "shards verify": Command("Check shards against their manifest.", "verify_shards", "VerifyConfig"),
+    "shards detector": Command(
+        "Train the CNN that finds embryos in frames.", "train_detector", "DetectorConfig"
+    ),
     "train": Command("Train, score and report one model.", "train", "TrainConfig"),
     "evaluate": Command("Report on runs, on their own shards or others.", "evaluate", "EvaluateConfig"),
     "predict": Command("Score and rank embryos from raw frames.", "predict", "PredictConfig"),

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, dataclass_transform
@@ -13,6 +14,8 @@ import yaml
 from embryo_dist.errors import UserError
 
 T = TypeVar("T")
+
+RECIPES = Path(__file__).parents[1] / "recipes"
 
 POSITIONAL = "positional"
 """In `Annotated[...]`: the command line gives this field without a flag."""
@@ -95,10 +98,33 @@ def to_yaml(options: object) -> str:
     return yaml.safe_dump(to_values(options), sort_keys=False, allow_unicode=True)
 
 
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 would read the time 12:00:00 in base 60, the id 010 in base 8, and the class `no` as False."""
+
+
+def _as_written(loader: _Loader, node: yaml.ScalarNode) -> object:
+    return (
+        int(node.value)
+        if re.fullmatch(r"0|-?[1-9]\d*", node.value)
+        else _WORDS.get(node.value.lower(), node.value)
+    )
+
+
+_WORDS = {"true": True, "false": False}
+for _tag in ("int", "bool"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_written)
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The options in a file, whose keys may be spelt as the flags are (`batch-size`)."""
+    """The options in a file, whose keys may be spelt as the flags are (`batch-size`).
+
+    Where `tune/joint.yaml`, say, is not a file, it names the recipe of that name that ships with us.
+    """
+    shipped = Path(*path.parts[-2:])
+    if not path.exists() and path.absolute() == shipped.absolute() and (RECIPES / shipped).is_file():
+        path = RECIPES / shipped
     try:
-        values = yaml.safe_load(path.read_bytes()) or {}
+        values = yaml.load(path.read_bytes(), _Loader) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
     if not isinstance(values, dict):

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.config.schema import AbsolutePath, Location, record
 from embryo_dist.config.tracking import TrackingOptions
+from embryo_dist.errors import UserError
 
 Switch = Literal["auto", "always", "never"]
 
@@ -91,3 +92,11 @@ class TrainConfig(Recipe, Execution, ReportOptions, TrackingOptions):
     """The shards."""
     out: AbsolutePath
     """The run folder."""
+
+    def __post_init__(self) -> None:
+        if self.batch_size == 1:
+            raise UserError("--batch-size must be at least 2.")
+        if self.folds == 1 or self.fold >= (self.folds or 1):
+            raise UserError("--fold counts from 0 and must be below --folds, which must be at least 2.")
+        if self.compile == "always" and self.engine != "ddp":
+            raise UserError("--compile always needs --engine ddp: ZeRO runs the encoder uncompiled.")

@@ -1,14 +1,19 @@
 """This process's place among the ranks."""
 
+import atexit
+import gc
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+
+from embryo_dist.distributed.signals import stop_request
 
 T = TypeVar("T")
 
@@ -23,6 +28,8 @@ class World:
     size: int = 1
     hosts: dist.ProcessGroup | None = None
     """The same ranks over gloo, for agreeing on things without waiting for a GPU."""
+    stop: threading.Event = field(default_factory=threading.Event)
+    """Set when a signal asks this rank to stop."""
 
     @property
     def leads(self) -> bool:
@@ -64,22 +71,27 @@ def is_rank() -> bool:
 
 @contextmanager
 def joined() -> Iterator[World]:
-    """Meet the other ranks that the launcher started."""
-    if not is_rank():
-        yield alone()
-        return
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        os.environ.get(STORE_VARIABLE, "env://"),
-        PATIENCE,
-        world_size=size,
-        rank=rank,
-        device_id=device if on_gpu else None,
-    )
-    yield World(device, rank, size, dist.new_group(backend="gloo", timeout=PATIENCE))
+    """Meet the other ranks, if a launcher started any."""
+    with stop_request() as stop:
+        if not is_rank():
+            yield World(alone().device, stop=stop)
+            return
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        on_gpu = torch.cuda.is_available()
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+        if on_gpu:
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            backend, store = "nccl" if on_gpu else "gloo", os.environ.get(STORE_VARIABLE, "env://")
+            dist.init_process_group(
+                backend, store, PATIENCE, size, rank, device_id=device if on_gpu else None
+            )
+            atexit.register(_leave)
+        yield World(device, rank, size, dist.new_group(backend="gloo", timeout=PATIENCE), stop)
+
+
+def _leave() -> None:
+    # A gloo thread that drops its last tensor while Python shuts down is killed as it waits for the GIL,
+    # which aborts the process. The threads end with their group, and DDP holds that in a reference cycle.
+    gc.collect()
     dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """The encoder: images in, one feature vector each out."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import timm
@@ -44,7 +45,7 @@ class Encoder(nn.Module):
         names, modules = zip(*self.net.named_modules(prefix="net"), strict=True)
         stops = [names.index(end) + len(list(self.get_submodule(end).modules())) for end in self.block_ends]
         bounds = [0, *stops[:-1], len(modules)]
-        blocks = [list(modules[start:stop]) for start, stop in zip(bounds, bounds[1:], strict=False)]
+        blocks = [list(modules[start:stop]) for start, stop in pairwise(bounds)]
         return [block for block in blocks if any(list(module.parameters(recurse=False)) for module in block)]
 
     def unfreeze(self, count: int | str) -> None:

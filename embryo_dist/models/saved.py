@@ -29,6 +29,8 @@ class Card:
     """The positive class is the last."""
     threshold: float = 0.5
     """With two classes, the score from which an embryo is called positive."""
+    prevalence: tuple[float, ...] = ()
+    """With more classes, each one's share of validation: the call is the class most above its share."""
     calibrated: bool = False
     """Whether the threshold, and a calibration that is part of the classifier, were fitted on validation."""
 

@@ -1,6 +1,6 @@
 """One question asked of the shards: a label column at one time, with its classes in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,3 +97,22 @@ def _choose_positive(names: list[str], positive: str | None) -> str:
         return int(words[0] in POSITIVE_WORDS or " ".join(words) in POSITIVE_WORDS)
 
     return max(reversed(names), key=favour)
+
+
+def refolded(task: Task, folds: int, fold: int) -> Task:
+    """The task with one of `folds` stratified groups of patients as validation. Test stays as it is."""
+    from sklearn.model_selection import StratifiedGroupKFold
+
+    samples, rows = task.shards.samples, np.sort(np.r_[task.rows("train"), task.rows("val")])
+    patients, labels = samples["patient"].iloc[rows], task.labels(rows)
+    fewest = patients.groupby(labels).nunique().min()
+    if fewest < folds:
+        raise UserError(
+            f"One class of {task.column} has only {fewest} patients, too few for --folds {folds}."
+        )
+    _, held_out = list(
+        StratifiedGroupKFold(folds, shuffle=True, random_state=0).split(rows, labels, patients)
+    )[fold]
+    dealt = np.where(samples["patient"].isin(patients.iloc[held_out]), "val", "train")
+    samples = samples.assign(split=samples["split"].where(samples["split"] == "test", dealt))
+    return replace(task, shards=replace(task.shards, samples=samples))

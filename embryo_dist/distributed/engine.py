@@ -1,0 +1,68 @@
+"""What the loop asks of an engine, and the default one: DDP."""
+
+import warnings
+from contextlib import nullcontext
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+Tensors = dict[str, Tensor]
+
+
+class Engine(Protocol):
+    """Keeps a network and its optimiser in step over ranks. Every rank makes every call."""
+
+    def forward(self, images: Tensor, last: bool) -> Tensor:
+        """`last` marks the final chunk of a step."""
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add to the gradient; after the last chunk, average it over ranks and update the weights."""
+
+    def weights(self) -> Tensors:
+        """The network's whole state dict."""
+
+    def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
+        """One whole tensor of a parameter's optimiser state."""
+
+    def set_moment(self, parameter: nn.Parameter, name: str, value: Tensor) -> None:
+        """Overwrite it. The state exists once a step has been taken."""
+
+
+class DDP:
+    def __init__(self, network: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self._network, self._optimizer = network, optimizer
+        self._wrapped = network
+        if dist.is_initialized():
+            with warnings.catch_warnings(
+                action="ignore", category=FutureWarning
+            ):  # Renamed after torch 2.11.
+                self._wrapped = DistributedDataParallel(
+                    network, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
+
+    def forward(self, images: Tensor, last: bool) -> Tensor:
+        wrapped = self._wrapped
+        with (
+            wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) and not last else nullcontext()
+        ):
+            outputs: Tensor = wrapped(images)
+        return outputs
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+        if last:
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+
+    def weights(self) -> Tensors:
+        return self._network.state_dict()
+
+    def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
+        value: Tensor = self._optimizer.state[parameter][name]
+        return value
+
+    def set_moment(self, parameter: nn.Parameter, name: str, value: Tensor) -> None:
+        self.moment(parameter, name).copy_(value)

@@ -1,0 +1,30 @@
+"""Signals that ask a job to save its work and stop."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STOP = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+
+
+@contextmanager
+def stop_request() -> Iterator[threading.Event]:
+    """An event that these signals set in place of ending the process. A second Ctrl-C does end it."""
+    requested = threading.Event()
+
+    def note(number: int, _frame: object) -> None:
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        requested.set()
+
+    if threading.current_thread() is not threading.main_thread():  # Signals are then someone else's.
+        yield requested
+        return
+    before = {number: signal.signal(number, note) for number in STOP}
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP)  # A rank starts with them held back until now.
+    try:
+        yield requested
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

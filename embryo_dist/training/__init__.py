@@ -1,0 +1,1 @@
+"""One loop, and the objectives, batches and checkpoints that it is given."""

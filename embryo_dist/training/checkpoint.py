@@ -1,0 +1,93 @@
+"""Checkpoints: one safetensors file, the same for every engine and number of ranks."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+
+from embryo_dist.distributed.engine import Tensors
+from embryo_dist.errors import UserError
+from embryo_dist.files import atomic
+from embryo_dist.models.saved import portable
+from embryo_dist.terminal import say
+
+FORMAT = 1
+KEEP = 2
+
+
+@dataclass
+class Standing:
+    """How far a run has come. The next batch follows from `step` alone, so there is no generator to save."""
+
+    step: int = 0
+    best_score: float | None = None
+    epochs_since_best: int = 0
+    done: bool = False
+    lines: int = 0
+    """How many lines of metrics.jsonl belong to these steps."""
+    losses: list[float] = field(default_factory=list)
+    """Those of the steps since the last line."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    standing: Standing
+    weights: Tensors
+    moments: Tensors
+    best: Tensors
+    """The weights of the best epoch so far. Once the run is done, they are all that is kept."""
+
+
+def save(checkpoint: Checkpoint, folder: Path) -> None:
+    tensors = {
+        f"{part}/{name}": tensor
+        for part in ("weights", "moments", "best")
+        for name, tensor in getattr(checkpoint, part).items()
+    }
+    metadata = {"format": str(FORMAT), "standing": json.dumps(asdict(checkpoint.standing))}
+    content = safetensors.torch.save(portable(tensors), metadata)
+    path = folder / f"step-{checkpoint.standing.step:09}-{zlib.crc32(content):08x}.safetensors"
+    with atomic(path) as scratch:
+        scratch.write_bytes(content)
+    # Any file as late as this one was passed over as damaged; any other left-over is half-written.
+    earlier = [file for file in _files(folder) if _step(file) < _step(path)]
+    for file in set(folder.iterdir()) - {path, *earlier[: KEEP - 1]}:
+        if file.name.lstrip(".").startswith("step-"):
+            file.unlink()
+
+
+def load_newest(folder: Path) -> Checkpoint | None:
+    files = _files(folder)
+    for path in files:
+        if path.stem.endswith(f"-{zlib.crc32(path.read_bytes()):08x}"):
+            return _load(path)
+        say(f"checkpoint {path.name} is damaged, and is passed over")
+    if files:
+        raise UserError(
+            f"Every checkpoint in {folder} is damaged: restore one, or delete them to start again."
+        )
+    return None
+
+
+def _load(path: Path) -> Checkpoint:
+    parts: dict[str, Tensors] = {"weights": {}, "moments": {}, "best": {}}
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata()
+        if metadata["format"] != str(FORMAT):
+            raise UserError(f"{path} is a checkpoint of format {metadata['format']}: upgrade embryo-dist.")
+        for key in file.offset_keys():
+            part, name = key.split("/", 1)
+            parts[part][name] = file.get_tensor(key).clone()  # Not a view of a file that pruning will delete.
+    return Checkpoint(Standing(**json.loads(metadata["standing"])), **parts)
+
+
+def _files(folder: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(folder.glob("step-*-*.safetensors"), reverse=True)
+
+
+def _step(path: Path) -> int:
+    return int(path.name.split("-")[1])

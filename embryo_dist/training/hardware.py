@@ -1,0 +1,37 @@
+"""The choices that depend on the device: precision, and whether to compile."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+from embryo_dist.config.training import TrainConfig
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+VIEWS_THAT_REPAY_COMPILING = 700_000
+"""On one GPU. Compiling a ResNet-50 takes about a minute, and saves about 80 µs a view."""
+
+
+def uses_bf16(config: TrainConfig, device: torch.device) -> bool:
+    if config.precision != "auto":
+        return config.precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def compiles(config: TrainConfig, device: torch.device, views: int) -> bool:
+    """`views` is how many this rank is to train on."""
+    if config.compile != "auto":
+        return config.compile == "always"
+    return config.engine == "ddp" and device.type == "cuda" and views >= VIEWS_THAT_REPAY_COMPILING
+
+
+@cache
+def compiled(function: Function) -> Function:
+    """A process compiles each function once for each shape, whichever of its trials asks first."""
+    torch._dynamo.config.optimize_ddp = False  # It would cut the encoder into pieces.
+    torch._dynamo.config.recompile_limit = 64  # A sweep brings many shapes and depths of unfreezing.
+    return torch.compile(function, dynamic=False)  # type: ignore[return-value]

@@ -1,0 +1,100 @@
+"""The loop's account of itself: metrics.jsonl, and the progress that the user sees."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from embryo_dist.distributed.collectives import sum_over_ranks
+from embryo_dist.distributed.launch import Line
+from embryo_dist.errors import UserError
+from embryo_dist.files import write_text
+from embryo_dist.terminal import say
+from embryo_dist.training.batches import Batch
+from embryo_dist.training.checkpoint import Standing
+from embryo_dist.training.schedule import Schedule
+
+COLLAPSED = 1e-6
+
+
+class Journal:
+    def __init__(self, file: Path, standing: Standing, schedule: Schedule, views: int) -> None:
+        self._file, self._standing, self._schedule, self._views = file, standing, schedule, views
+        self._readings: list[Tensor] = []
+        self._spread = self._speed = self._waited = 0.0
+        self.note = ""
+        self.restart_clock()
+        if schedule.world.leads:  # Lines written after the checkpoint are about to be written again.
+            lines = file.read_text().splitlines(keepends=True) if standing.lines and file.exists() else []
+            write_text(file, "".join(lines[: standing.lines]))
+
+    def restart_clock(self) -> None:
+        self._since, self._since_step, self._waited = time.perf_counter(), self._standing.step, 0.0
+
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self._waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def add(self, reading: Tensor) -> None:
+        """Note a step's loss and spread, without waiting for the device to produce them."""
+        self._readings.append(reading)
+
+    def settle(self) -> None:
+        """Wait for the readings so far, and refuse to go on from a loss that is not a number."""
+        if not self._readings:
+            return
+        parts, spreads = torch.stack(self._readings).T
+        losses, self._spread, self._readings = sum_over_ranks(parts).tolist(), spreads[-1].item(), []
+        for step, loss in enumerate(losses, self._standing.step - len(losses) + 1):
+            if not math.isfinite(loss):
+                raise UserError(
+                    f"The loss is not finite at step {step}: start again in a new --out, with a lower --lr "
+                    "or a higher --temperature."
+                )
+        self._standing.losses += losses
+
+    def step_line(self, facts: Line) -> Line:
+        self.settle()
+        losses, device = self._standing.losses, self._schedule.world.device
+        views = (self._standing.step - self._since_step) * self._schedule.batch_size * self._views
+        self._speed = views / (time.perf_counter() - self._since)
+        line = {
+            "loss": sum(losses) / len(losses),
+            "spread": self._spread,
+            **facts,
+            "data_wait_seconds": self._waited,
+        }
+        if device.type == "cuda":
+            line["gpu_memory_gib"] = torch.cuda.max_memory_allocated(device) / 2**30
+        self.note = f"loss {line['loss']:.4f}, {self._speed:,.0f} views/s"
+        losses.clear()
+        self.restart_clock()
+        return self._write(line)
+
+    def validation_line(self, figures: Line, kept: bool) -> Line:
+        line = self._write({**figures, "kept": kept})
+        shown = [
+            f"{name.replace('_', ' ')} {value:.3f}" for name, value in figures.items() if value is not None
+        ]
+        if self._spread < COLLAPSED:
+            shown.append("the outputs have collapsed to one point (try a lower --lr)")
+        say(f"epoch {line['epoch']}/{self._schedule.epochs}: {', '.join([self.note, *shown])}")
+        self.restart_clock()
+        return line
+
+    def _write(self, values: Line) -> Line:
+        step = self._standing.step
+        epoch = math.ceil(step / self._schedule.steps_per_epoch)
+        line = {"step": step, "epoch": epoch, **values, "views_per_second": self._speed}
+        self._standing.lines += 1
+        if self._schedule.world.leads:
+            with self._file.open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        return line

@@ -1,0 +1,85 @@
+"""A network with its optimiser and engine: what takes steps, and what a checkpoint restores."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from embryo_dist.config.training import TrainConfig
+from embryo_dist.distributed.batchnorm import Census, make_global
+from embryo_dist.distributed.engine import DDP, Engine, Tensors
+from embryo_dist.training.batches import Batch
+from embryo_dist.training.graph import Replay
+from embryo_dist.training.schedule import Schedule
+from embryo_dist.training.step import Objective, Step, statistics_kept
+
+MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+
+
+class Learner:
+    """Freeze the network first: engines fix the set of trained parameters when they are made."""
+
+    def __init__(
+        self, network: nn.Module, objective: Objective, schedule: Schedule, config: TrainConfig
+    ) -> None:
+        world, census = schedule.world, Census()
+        self._shares_statistics = config.batchnorm == "global" or world.size == 1
+        if config.batchnorm == "global" and dist.is_initialized():
+            make_global(network, census)
+        network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._trained = {name: value for name, value in network.named_parameters() if value.requires_grad}
+        self._moments = MOMENTS[config.optimizer]
+
+        captured = config.cuda_graph and config.engine == "ddp" and world.device.type == "cuda"
+        lr = torch.zeros((), device=world.device) if captured else 0.0  # A graph would freeze a number.
+        if config.optimizer == "adam":
+            optimizer: torch.optim.Optimizer = torch.optim.Adam(
+                self._trained.values(), lr, fused=True, capturable=captured
+            )
+        else:
+            optimizer = torch.optim.SGD(self._trained.values(), lr, momentum=0.9, fused=True)
+        self._optimizer = optimizer
+
+        if config.engine == "ddp":
+            self._engine: Engine = DDP(network, optimizer)
+        else:
+            from embryo_dist.distributed.zero import ZeRO
+
+            self._engine = ZeRO(network, optimizer, int(config.engine[-1]), len(schedule.chunks))
+        self._eager = Step(network, self._engine, objective, schedule, census)
+        self._step: Callable[[Batch], Tensor] = Replay(self._eager, optimizer) if captured else self._eager
+
+    def step(self, batch: Batch, lr: float) -> Tensor:
+        self._set_lr(lr)
+        return self._step(batch)
+
+    def weights(self) -> Tensors:
+        """The whole state dict, the same on every rank."""
+        if not self._shares_statistics:
+            for buffer in self._eager.network.buffers():
+                dist.broadcast(buffer, 0)
+        return self._engine.weights()
+
+    def moments(self) -> Tensors:
+        """The optimiser's state, whole and by name, so that any engine on any ranks can take it up."""
+        return {
+            f"{moment}/{name}": self._engine.moment(parameter, moment)
+            for name, parameter in self._trained.items()
+            for moment in self._moments
+        }
+
+    def resume(self, moments: Tensors, steps: int, any_batch: Batch) -> None:
+        self._set_lr(0.0)
+        with statistics_kept(self._eager.network):
+            self._eager(any_batch)  # Changes nothing, but makes the engine lay out its state.
+        for key, value in moments.items():
+            moment, name = key.split("/")
+            self._engine.set_moment(self._trained[name], moment, value)
+        for state in self._optimizer.state.values():
+            if "step" in state:
+                state["step"].fill_(steps)
+
+    def _set_lr(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr

@@ -1,0 +1,168 @@
+"""Turn a config into a plan, finding every mistake in it before any GPU work."""
+
+import dataclasses
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from embryo_dist.config.schema import flag
+from embryo_dist.config.training import Recipe, TrainConfig
+from embryo_dist.distributed.launch import count_ranks
+from embryo_dist.errors import UserError
+from embryo_dist.evaluation.checks import check_blind, check_not_renamed, check_report_options
+from embryo_dist.models import pretrained
+from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.saved import Card, load_card
+from embryo_dist.runs import Run, finished_run
+from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.shards.task import Task, choose_task, refolded
+from embryo_dist.tables import read_table
+from embryo_dist.training.store import Rows
+
+BATCH_A_DEVICE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    config: TrainConfig
+    """With nothing in its recipe left to decide."""
+    shards: Shards
+    task: Task | None
+    """None for SimCLR on shards that have no labels."""
+    rows: Rows
+    """The samples that train the encoder."""
+    backbone: str
+    weights: Path | None
+    """The backbone's published weights, if the encoder starts from them."""
+    patients: pd.DataFrame
+    batch_size: int
+    epochs: int
+    lr: float
+
+    @property
+    def card(self) -> Card:
+        """The model's description, as far as it is known before training."""
+        return Card(
+            backbone=self.backbone,
+            method=self.config.method,
+            preprocessing=self.shards.manifest.preprocessing,
+            task=self.config.task,
+            hpi=self.config.hpi,
+            classes=self.task.classes if self.task else (),
+        )
+
+
+def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
+    """Check `config` for a job of so many `ranks` (default: this machine's), and fetch its weights."""
+    ranks = ranks or count_ranks(config.devices)
+    shards, task = _data(config)
+    rows = (
+        np.flatnonzero(shards.samples["split"] == "train")
+        if config.method == "simclr" or not task
+        else task.rows("train")
+    )
+    if len(rows) < 2:
+        raise UserError("The training split has fewer than two samples: build the shards from more embryos.")
+    _check_options(config, shards)
+    backbone, weights = _backbone(config, shards)
+
+    run = Run(config.out)
+    earlier = run.config() if run.config_file.exists() else None
+    batch_size = min(
+        config.batch_size or (earlier and earlier.batch_size) or BATCH_A_DEVICE * ranks, len(rows)
+    )
+    epochs = config.epochs or (20 if config.method == "ce" else 200)
+    lr = config.lr or (1e-5 if weights or config.init else 1e-3)
+    named = (
+        os.path.abspath(config.backbone) if config.backbone and os.path.isfile(config.backbone) else backbone
+    )
+    config = dataclasses.replace(config, backbone=named, batch_size=batch_size, epochs=epochs, lr=lr)
+    if task:
+        config = dataclasses.replace(config, task=task.column, hpi=task.hpi, positive=task.classes[-1])
+    if earlier:
+        _check_unchanged(run, earlier, config, shards)
+    return Plan(
+        config,
+        shards,
+        task,
+        rows,
+        backbone,
+        weights,
+        _patients(config, shards, task, rows),
+        batch_size,
+        epochs,
+        lr,
+    )
+
+
+def _data(config: TrainConfig) -> tuple[Shards, Task | None]:
+    shards = open_shards(config.data)
+    if config.method == "simclr" and not shards.manifest.labels and not config.task and not config.folds:
+        return shards, None
+    task = choose_task(shards, config.task, config.hpi, config.positive)
+    if config.folds:
+        task = refolded(task, config.folds, config.fold)
+    for split in ("val", "test"):
+        task.labels(task.rows(split))  # Refuses a class that training never sees.
+    return task.shards, task
+
+
+def _check_options(config: TrainConfig, shards: Shards) -> None:
+    check_report_options(shards, config)
+    if config.engine != "ddp" and not importlib.util.find_spec("deepspeed"):
+        raise UserError(f"--engine {config.engine} needs DeepSpeed: install embryo-dist's `deepspeed` extra.")
+    if config.albumentations is not None:
+        from embryo_dist.training.pipeline import check_pipeline
+
+        check_pipeline(config.albumentations, shards.shape)
+
+
+def _backbone(config: TrainConfig, shards: Shards) -> tuple[str, Path | None]:
+    size, _, channels = shards.shape
+    if config.init:
+        card = load_card(finished_run(config.init).model_file)
+        backbone, weights = card.backbone, None
+        if config.backbone not in (None, backbone):
+            raise UserError(
+                f"{config.init} has a {backbone} encoder: leave out --backbone when using --init."
+            )
+        if (card.preprocessing.size, card.preprocessing.channels) != (size, channels):
+            raise UserError(
+                f"{config.init} takes {card.preprocessing.channels} channels of {card.preprocessing.size} "
+                f"px, not {channels} of {size}: build these shards with the same --size and --planes."
+            )
+    else:
+        backbone, weights = pretrained.find_weights(config.backbone or pretrained.DEFAULT, config.pretrained)
+    if config.unfreeze != "all":
+        with torch.device("meta"):
+            Encoder(backbone, channels, size).unfreeze(config.unfreeze)
+    return backbone, weights
+
+
+def _patients(config: TrainConfig, shards: Shards, task: Task | None, rows: Rows) -> pd.DataFrame:
+    seen = [shards.samples.iloc[rows]]
+    if task:
+        seen.append(shards.samples.iloc[task.rows("val")])
+    if config.init:
+        ancestor = Run(config.init)
+        seen.append(read_table(ancestor.patients_file))
+        if task:
+            check_blind(ancestor.patients(), task, config)
+            check_not_renamed(ancestor, shards, config)
+    return pd.concat([table[["patient", "split"]] for table in seen]).drop_duplicates()
+
+
+def _check_unchanged(run: Run, earlier: TrainConfig, config: TrainConfig, shards: Shards) -> None:
+    for name in (field.name for field in dataclasses.fields(Recipe)):
+        if getattr(earlier, name) != getattr(config, name):
+            raise UserError(
+                f"{run.folder} holds a run with {flag(name)} {getattr(earlier, name)}, not "
+                f"{getattr(config, name)}: repeat its options, or choose another --out."
+            )
+    if run.fingerprint_file.exists() and run.fingerprint_file.read_text().strip() != shards.fingerprint:
+        raise UserError(f"{run.folder} holds a run on other shards: name those, or choose another --out.")

@@ -1,0 +1,148 @@
+"""What each rank does: train the encoder, then the classifier on its frozen features."""
+
+import json
+import shutil
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+from embryo_dist.config.schema import to_yaml
+from embryo_dist.config.training import TrainConfig
+from embryo_dist.distributed.launch import Line
+from embryo_dist.distributed.world import World
+from embryo_dist.errors import Interrupted, UserError
+from embryo_dist.evaluation.calibration import enough_to_fit
+from embryo_dist.evaluation.features import features
+from embryo_dist.files import locked, write_text
+from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.saved import Model, load_model, save_model
+from embryo_dist.runs import Run
+from embryo_dist.tables import write_table
+from embryo_dist.terminal import say
+from embryo_dist.training.classifier import fit_classifier
+from embryo_dist.training.graph import capturable_stream
+from embryo_dist.training.hardware import uses_bf16
+from embryo_dist.training.loop import fit
+from embryo_dist.training.methods import make_lesson
+from embryo_dist.training.plan import Plan, plan
+from embryo_dist.training.probe import Probe, encoder_weights
+from embryo_dist.training.store import Resident, Store, open_store
+
+
+def first_stage(config: TrainConfig, world: World) -> Iterator[Line]:
+    """Train the encoder alone, as a sweep's trial does. The test split is never opened."""
+    with _begun(config, world) as (job, probe):
+        run = Run(config.out)
+        for line in _probe_frozen(run, probe) if config.unfreeze == 0 else _train_encoder(job, probe):
+            if line.get("kept") and world.leads and probe.scores is not None:
+                write_table(probe.scores.table("val"), run.validation_file)
+            yield line
+
+
+def both_stages(config: TrainConfig, world: World) -> Iterator[Line]:
+    with _begun(config, world) as (job, probe):
+        if config.unfreeze != 0:
+            yield from _train_encoder(job, probe)
+        _train_classifier(job, probe.encoder, probe.store, world)
+        if world.leads:
+            shutil.rmtree(Run(config.out).checkpoints, ignore_errors=True)
+
+
+@contextmanager
+def _begun(config: TrainConfig, world: World) -> Iterator[tuple[Plan, Probe]]:
+    """Claim the run folder, and put the encoder and the data on the device."""
+    with ExitStack() as held:
+        if world.leads:
+            held.enter_context(locked(config.out))
+        job = plan(config, world.size)
+        if world.leads:
+            _record(job)
+        world.anywhere(True)  # No rank reads a checkpoint before the folder is ours.
+
+        held.enter_context(capturable_stream(world.device))
+        held.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True))
+        torch.manual_seed(config.seed)
+        try:
+            rows = np.r_[job.rows, job.task.rows("val")] if job.task else job.rows
+            store = open_store(job.shards, rows, config.stream, world)
+            bf16 = uses_bf16(config, world.device)
+            _announce(job, store, bf16, world)
+            encoder = _encoder(job).to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            yield job, Probe(encoder, job, store, world, bf16)
+        except torch.OutOfMemoryError:
+            half = max((config.chunk_size or job.batch_size) // 2, 1)
+            raise UserError(
+                f"The GPU ran out of memory: try --chunk-size {half} in a new --out, which keeps the whole "
+                "batch as negatives, or leave the samples off the GPU with --stream always."
+            ) from None
+
+
+def _record(job: Plan) -> None:
+    run = Run(job.config.out)
+    write_table(job.patients, run.patients_file)
+    write_text(run.fingerprint_file, job.shards.fingerprint + "\n")
+    write_text(run.config_file, to_yaml(job.config))
+    run.metrics_file.touch()
+
+
+def _encoder(job: Plan) -> Encoder:
+    if job.config.init:
+        return load_model(Run(job.config.init).model_file).encoder
+    size, _, channels = job.shards.shape
+    return Encoder(job.backbone, channels, size, job.weights)
+
+
+def _announce(job: Plan, store: Store, bf16: bool, world: World) -> None:
+    config, task = job.config, job.task
+    if task:
+        when = "" if task.hpi is None else f" at {task.hpi:g} hpi"
+        counts = ", ".join(f"{len(task.rows(split))} {split}" for split in ("train", "val", "test"))
+        say(f"task {task.column}{when}: {counts}")
+        say(f"positive class: {task.classes[-1]} (against {', '.join(task.classes[:-1])})")
+        if not enough_to_fit(task.labels(task.rows("val")), len(task.classes)):
+            say("validation has under ten of a class, so the last epoch is kept")
+    start = "--init" if config.init else "pretrained weights" if job.weights else "random weights"
+    say(
+        f"{config.method} on {job.backbone} from {start}: batch size {job.batch_size}, lr {job.lr:g}, "
+        f"{world.size} × {world.device.type}, {config.engine}, {'bf16' if bf16 else 'fp32'}, "
+        f"{'resident' if isinstance(store, Resident) else 'streamed'} data"
+    )
+
+
+def _train_encoder(job: Plan, probe: Probe) -> Generator[Line, None, None]:
+    best = yield from fit(make_lesson(job, probe), job.config)
+    probe.encoder.load_state_dict(encoder_weights(best))
+
+
+def _probe_frozen(run: Run, probe: Probe) -> Iterator[Line]:
+    line = {"step": 0, "epoch": 0, **probe.score()[1], "kept": True, "views_per_second": 0.0}
+    if probe.world.leads:
+        write_text(run.metrics_file, json.dumps(line) + "\n")
+    yield line
+
+
+def _train_classifier(job: Plan, encoder: Encoder, store: Store, world: World) -> None:
+    run, task = Run(job.config.out), job.task
+    model = Model(job.card, encoder).to(world.device)
+    if not task:
+        if world.leads:
+            save_model(model, run.model_file)
+            write_text(run.results_file, "{}\n")
+        say("the shards have no labels, so there is no classifier: use this run as the --init of another")
+        return
+
+    say("fitting the classifier on the frozen encoder")
+    rows, found = {split: task.rows(split) for split in ("train", "val", "test")}, {}
+    for split, read in (("train", store.read), ("val", store.read), ("test", job.shards.read)):
+        found[split] = features(encoder, read, rows[split], world, symmetric=split != "train")
+        if world.anywhere(world.stop.is_set())[0]:
+            raise Interrupted(
+                "Stopped after training the encoder, which is saved: the same command carries on."
+            )
+    if world.leads:
+        from embryo_dist.evaluation.conclude import conclude
+
+        model.classifier.load_state_dict(fit_classifier(found.pop("train"), task.labels(rows.pop("train"))))
+        conclude(run, model, task, rows, found, job.config)
