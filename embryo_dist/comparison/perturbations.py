@@ -15,6 +15,8 @@ from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.models.encoder import as_images
 from embryo_dist.shards.reading import Pixels
 
+THINNEST_BAR = 4  # Pixels.
+
 
 @dataclass(frozen=True)
 class Perturbation:
@@ -47,11 +49,17 @@ def perturbations(stored: Preprocessing, texture_window: int) -> list[Perturbati
         ]
     grids += [
         ("texture", partial(texture, colour=colour, window=texture_window), (5, 10, 15), "denoising h"),
-        ("shape", shape, (5, 10, 25), "bars rolled sideways"),
+        ("shape", shape, _bar_counts(stored.size), "bars rolled sideways"),
     ]
     return [
         Perturbation(name, strength, unit, change) for name, change, grid, unit in grids for strength in grid
     ]
+
+
+def _bar_counts(size: int) -> tuple[int, ...]:
+    """5, 10 and 25, or fewer in a small image, where such thin bars would be a texture of their own."""
+    most = min(25, size // THINNEST_BAR)
+    return tuple(sorted({max(round(most * share), 2) for share in (0.2, 0.4, 1)}))
 
 
 def contrast(images: Tensor, strength: float, *, colour: bool) -> Tensor:

@@ -10,7 +10,6 @@ from embryo_dist.terminal import say
 from embryo_dist.tracking.writer import AXES, SECONDS_TO_CONNECT, cause
 
 SWEPT = ("temperature", "head", "unfreeze", "batch_size", "lr")
-SCORE = "val_auc.max"
 
 
 def dashboard(config: DashboardConfig) -> dict[str, str]:
@@ -41,7 +40,7 @@ def _sections() -> dict[str, dict[str, list[Any]]]:
     def lines(title: str, *keys: str) -> Any:
         return panels.LinePlot(title=title, x=AXES.get(keys[0], "step"), y=list(keys))
 
-    score = panels.SummaryMetric(SCORE)
+    score = panels.SummaryMetric("score")
     axes = [panels.ParallelCoordinatesPlotColumn(axis) for axis in (*map(panels.Config, SWEPT), score)]
     return {
         "training": {
@@ -61,13 +60,12 @@ def _sections() -> dict[str, dict[str, list[Any]]]:
         },
         "sweep": {
             "Trials": [
-                panels.ParallelCoordinatesPlot(title="Options and best validation AUC", columns=axes),
+                panels.ParallelCoordinatesPlot(title="Options and score", columns=axes),
                 lines("Validation AUC", "val_auc"),
                 lines("Spread of the embeddings (0 is collapse)", "spread"),
             ],
             "One option at a time": [
-                panels.ScatterPlot(title=f"Best validation AUC by {name}", x=panels.Config(name), y=score)
-                for name in SWEPT
+                panels.ScatterPlot(title=f"Score by {name}", x=panels.Config(name), y=score) for name in SWEPT
             ],
         },
         "throughput": {

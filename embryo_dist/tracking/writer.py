@@ -129,7 +129,6 @@ def _write(run: Any, earlier: list[Message], attempt: Iterator[Message]) -> None
     try:
         # `step` is a field like any other: W&B's own counter drops what a resumed run repeats.
         run.define_metric("*", step_metric="step", step_sync=False)
-        run.define_metric("val_auc", step_metric="step", summary="max")
         for key, axis in AXES.items():
             run.define_metric(key, step_metric=axis, summary="none")
         reached = run.summary.get("step", 0) if run.resumed else 0
@@ -150,7 +149,8 @@ def _write(run: Any, earlier: list[Message], attempt: Iterator[Message]) -> None
 
 
 def _log(run: Any, line: Message) -> None:
-    run.log({key: value for key, value in line.items() if value is not None})
+    score = line["val_auc"] if line.get("kept") else None  # Its last value is what a sweep ranks by.
+    run.log({key: value for key, value in (line | {"score": score}).items() if value is not None})
 
 
 def _log_figures(run: Any, summary: Message, points: list[Message], confusion: str | None) -> None:

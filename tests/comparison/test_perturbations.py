@@ -17,8 +17,8 @@ KINDS = {
 }
 
 
-def grid(channels=3, colour=True):
-    stored = Preprocessing(size=50, channels=channels, colour=colour)
+def grid(channels=3, colour=True, size=50):
+    stored = Preprocessing(size=size, channels=channels, colour=colour)
     return {(how.name, how.strength): how for how in perturbations(stored, texture_window=7)}
 
 
@@ -69,11 +69,11 @@ def test_texture_goes_while_an_edge_and_the_channels_stay(colour):
 
 
 def test_shape_rolls_bars_alternately_by_5_to_10_pixels():
-    pixels = np.zeros((1, 50, 50, 3), np.uint8)
+    pixels = np.zeros((1, 100, 100, 3), np.uint8)
     pixels[:, :, 25] = 255
-    shifts = perturbed(grid()["shape", 25], pixels)[0].argmax(1) - 25  # [rows, channels]
-    bars = shifts[::2, 0]
-    assert (shifts == bars.repeat(2)[:, None]).all()
+    shifts = perturbed(grid(size=100)["shape", 25], pixels)[0].argmax(1) - 25  # [rows, channels]
+    bars = shifts[::4, 0]
+    assert (shifts == bars.repeat(4)[:, None]).all()
     assert set(bars[::2]) <= set(range(5, 11)) and set(-bars[1::2]) <= set(range(5, 11))
 
 
@@ -81,3 +81,8 @@ def test_planes_blend_into_the_central_one_and_shift_upwards():
     pixels, own = noise(), grid(colour=False)
     np.testing.assert_allclose(perturbed(own["plane blend", 1], pixels), pixels[..., [1, 1, 1]], atol=1e-3)
     np.testing.assert_allclose(perturbed(own["plane shift", 1], pixels), pixels[..., [1, 2, 2]], atol=1e-3)
+
+
+@pytest.mark.parametrize(("size", "bars"), [(224, [5, 10, 25]), (48, [2, 5, 12]), (8, [2])])
+def test_a_small_image_gets_fewer_bars(size, bars):
+    assert [strength for name, strength in grid(size=size) if name == "shape"] == bars
