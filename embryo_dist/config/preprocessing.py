@@ -27,6 +27,8 @@ class Preprocessing:
     """The times that were asked for; empty where an embryo has one moment."""
     tolerance: float = TOLERANCE
     """How many hours a frame may lie from such a time."""
+    bit_depth: int | None = None
+    """How many bits of 16-bit files were said to be filled."""
     crop: Literal["detect", "none"] = "detect"
     window: float | None = None
     """The side of the crop as a share of the frame's shorter side, if not the paper's."""

@@ -10,11 +10,10 @@ from embryo_dist.errors import UserError
 
 MAX_TIMES = 2000
 
-# YAML reads yes and no as Booleans, and one number as no list.
-Word = Annotated[str, BeforeValidator(lambda word: ("no", "yes")[word] if isinstance(word, bool) else word)]
+# One value in a file stands for a list of one.
 _LISTED = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value,))
 Numbers = Annotated[tuple[float, ...], _LISTED]
-Words = Annotated[tuple[Word, ...], _LISTED]
+Words = Annotated[tuple[str, ...], _LISTED]
 
 
 @record
@@ -22,7 +21,7 @@ class Grouping:
     """How the grades in one column become classes."""
 
     column: str
-    values: dict[Word, Words]
+    values: dict[str, Words]
     """Each class's grades, in which `*`, `?` and `[AB]` work as in a shell. The first match wins."""
 
 
@@ -110,7 +109,7 @@ class BuildConfig(SourceOptions):
     """The most tiles to take from a slide, evenly spread. Default: all."""
     masks: str | None = None
     """Each slide's mask, from --images, as in masks/{embryo}_mask.tiff. It gives the label `mask`."""
-    mask_classes: dict[Word, tuple[int, ...] | dict[str, tuple[int, ...]]] = dataclasses.field(
+    mask_classes: dict[str, tuple[int, ...] | dict[str, tuple[int, ...]]] = dataclasses.field(
         default_factory=dict
     )
     """Each class's mask values, mildest class first; or its values for each value of `mask_by`."""

@@ -36,7 +36,6 @@ def build_shards(config: BuildConfig) -> Shards:
         embryos = set(imaged.index.intersection(plan.roster.index))
         masks = find_masks(config, plan.roster)
         cutter = Cutter.of(config, plan.wanted, set(imaged.index), masks)
-        del imaged
         frames = _frames_hash(plan, moments(index, plan.wanted, embryos), masks)
         inputs = _inputs_hash(plan, frames)
         with locked(out):
@@ -67,17 +66,15 @@ def _frames_hash(plan: Plan, chosen: Iterable[Moment | Rejection], masks: Mappin
     """Changes with anything that could change a sample."""
 
     def state(path: str | Path) -> object:
-        return (
-            (status.st_size, status.st_mtime_ns)
-            if os.path.exists(path) and (status := os.stat(path))
-            else None
-        )
+        try:
+            status = os.stat(path)
+        except OSError:  # A dead link, which becomes a rejection.
+            return None
+        return status.st_size, status.st_mtime_ns
 
     config = plan.config
     centres = config.centres and config.centres.read_bytes()
-    digest = hashlib.sha256(
-        repr((__version__, plan.wanted, config.bit_depth, config.keep_empty, centres)).encode()
-    )
+    digest = hashlib.sha256(repr((__version__, plan.wanted, config.keep_empty, centres)).encode())
     for mask in masks.values():
         digest.update(repr((mask, state(mask.path))).encode())
     for moment in chosen:
@@ -90,18 +87,13 @@ def _inputs_hash(plan: Plan, frames: str) -> str:
     """Changes with anything that could change the shards."""
     config = plan.config
     split = config.seed, config.group_by, config.test_where, config.test_after
-    inputs = (
-        frames,
-        split,
-        config.synthetic,
-        plan.roster.to_csv(),
-        plan.unmatched,
-        plan.old and plan.old.fingerprint,
-    )
+    old = plan.old and plan.old.fingerprint
+    inputs = frames, split, config.synthetic, plan.roster.to_csv(), plan.unmatched, old
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def _list_unmatched(index: Index, config: BuildConfig) -> None:
+    (config.out / "unmatched.txt").unlink(missing_ok=True)
     if next(index.unmatched(), None):
         with atomic(config.out / "unmatched.txt") as scratch, scratch.open("w", encoding="utf-8") as listing:
             listing.writelines(f"{os.path.relpath(path, config.images)}\n" for path in index.unmatched())

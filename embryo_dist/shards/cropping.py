@@ -18,6 +18,7 @@ from embryo_dist.shards.locate import Location, locate
 from embryo_dist.shards.sheets import BLANKS, EMBRYO, read_sheet
 from embryo_dist.shards.sources import videos
 from embryo_dist.shards.sources.listing import read_frame, unreadable
+from embryo_dist.terminal import say
 
 EMPTY_WELL = "empty well"
 SMALLEST_FRAME = 32
@@ -44,7 +45,7 @@ class Cropper:
                 return unreadable(embryo, hpi, frame.path, error)
         if len({plane.shape for plane in planes}) > 1:
             return Rejection(embryo, hpi, "focal planes of different sizes")
-        planes = to_8_bits(planes, self.source.bit_depth)
+        planes = to_8_bits(planes, self.wanted.bit_depth)
         middle = len(planes) // 2
         height, width = planes[0].shape[:2]
         digest, frame_hpi = digest_of(planes[middle]), moment.frames[middle].hpi
@@ -144,4 +145,6 @@ def _read_centres(path: Path, embryos: Collection[str], hours: tuple[float, ...]
         centre = sheet.number(line, row, "x"), sheet.number(line, row, "y")
         if centres.setdefault((meant[name], hpi), centre) != centre:
             raise UserError(f"Row {line} of {path} gives {name} a second centre: delete one, or add `hpi`.")
+    if unused := sum(hpi is not None and hpi not in hours for _, hpi in centres):
+        say(f"{unused} rows of {path.name} are for times that are not being read.")
     return centres

@@ -1,4 +1,4 @@
-"""Image files to pixels, in stored order: EXIF rotation is never applied."""
+"""Image files to pixels, for building and for prediction alike. EXIF rotation is not applied."""
 
 import io
 import re
@@ -10,7 +10,7 @@ from typing import IO
 import cv2
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, ImageFile
 
 from embryo_dist.errors import UserError
 from embryo_dist.shards.frames import Unreadable
@@ -53,7 +53,7 @@ def decode(file: IO[bytes], colour: bool, page: int = 0) -> np.ndarray:
 
 
 @contextmanager
-def opened(file: IO[bytes] | str) -> Iterator[Image.Image]:
+def opened(file: IO[bytes] | str) -> Iterator[ImageFile.ImageFile]:
     """The image, not yet decoded. Whatever goes wrong in the block counts as damage."""
     try:
         with Image.open(file, formats=_FORMATS) as image:

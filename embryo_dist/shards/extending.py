@@ -23,7 +23,10 @@ def with_old_samples(samples: pd.DataFrame, old: Shards) -> pd.DataFrame:
             f"The old shards already have an embryo {changed['embryo'].iloc[0]}, with other images: "
             "give the new one another id, or build without --extend."
         )
-    return pd.concat([samples, earlier], ignore_index=True).drop_duplicates(_MOMENT, ignore_index=True)
+    both = pd.concat([samples, earlier], ignore_index=True)
+    # A corrected centre, whose confidence is 1, outlasts a later build that was not given it.
+    corrected_first = both.sort_values("confidence", key=lambda confidence: confidence != 1, kind="stable")
+    return corrected_first.drop_duplicates(_MOMENT, ignore_index=True)
 
 
 def with_old_rejections(rejections: pd.DataFrame, samples: pd.DataFrame, old: Shards) -> pd.DataFrame:

@@ -13,11 +13,15 @@ from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def announce(wanted: Preprocessing, embryos: int) -> None:
     planes = ", ".join(f"{plane:g}" for plane in wanted.planes)
     hours = [f"{hour:g}" for hour in wanted.hpi]
     times = ", ".join(hours) if len(hours) <= 4 else f"{len(hours)} times from {hours[0]} to {hours[-1]}"
-    parts = [f"{embryos:,} {'slides' if wanted.tiling else 'embryos'}", f"{wanted.size} px"]
+    parts = [_count(embryos, "slide" if wanted.tiling else "embryo"), f"{wanted.size} px"]
     parts += [f"{times} hpi, within {wanted.tolerance:g} h"] * bool(hours)
     parts += [f"focal planes {planes}"] * (len(wanted.planes) > 1)
     say("; ".join(parts))
@@ -67,12 +71,13 @@ def summarise(
     if stored.channels == 1:
         say("There is one focal plane, so each sample has one channel.")
     if clipped := int(samples["clipped"].sum()):
-        say(f"In {clipped:,} samples the embryo is wider than the window and is clipped: see --crop-size.")
+        say(f"The window clips the embryo in {_count(clipped, 'sample')}: see --crop-size.")
     for reason, count in rejections["reason"].value_counts().sort_index().items():
         say(f"Left out {count:,}: {reason}. See rejected.csv.")
     for split in SPLITS:
         within = samples["split"] == split
-        say(f"{split}: {within.sum():,} samples of {samples['patient'][within].nunique():,} patients")
+        patients = samples["patient"][within].nunique()
+        say(f"{split}: {_count(within.sum(), 'sample')} of {_count(patients, 'patient')}")
     for name in labels:
         classes = samples.loc[samples[name] != "", [name, "split"]].drop_duplicates()
         count, held = classes[name].nunique(), classes["split"].value_counts()

@@ -1,16 +1,14 @@
 """A test split that is one clinic, or everything after a date."""
 
 import datetime
-import re
 
 import pandas as pd
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
+from embryo_dist.shards.dates import read_dates
 from embryo_dist.shards.labels import tidy
 from embryo_dist.shards.sheets import heading
-
-_DATE = re.compile(r"(\d{1,4})[-/.](\d{1,2})[-/.](\d{1,4})(?:[ t].*)?")
 
 
 def held_out(roster: pd.DataFrame, where: str | None, after: str | None) -> pd.Series:
@@ -30,7 +28,7 @@ def held_out(roster: pd.DataFrame, where: str | None, after: str | None) -> pd.S
             last = datetime.date.fromisoformat(value)
         except ValueError:
             raise UserError(f"--test-after cannot be {value}: write the day as in 2023-06-30.") from None
-        held = values.map({text: day > last for text, day in _dates(set(values), column).items()})
+        held = values.map({text: day > last for text, day in read_dates(set(values), column).items()})
     if held.all() or not held.any():
         seen = ", ".join(sorted(set(values))[:8])
         raise UserError(f"{rule} holds out {'every' if held.all() else 'no'} embryo: {column} has {seen}.")
@@ -40,29 +38,3 @@ def held_out(roster: pd.DataFrame, where: str | None, after: str | None) -> pd.S
             f"Embryo {embryo} is already in {roster.at[embryo, 'split']}, against {rule}: drop one."
         )
     return held
-
-
-def _dates(texts: set[str], column: str) -> dict[str, datetime.date]:
-    """Read a column's dates in the one order of day, month and year that fits them all."""
-    readings = []
-    for order in ((1, 2, 3), (3, 2, 1), (3, 1, 2)):
-        days = {text: _date(text, order) for text in texts}
-        readings.append({text: day for text, day in days.items() if day})
-    whole = [days for days in readings if len(days) == len(texts)]
-    if not whole:
-        odd = min(texts - max(readings, key=len).keys())
-        raise UserError(f"Column {column} has {odd!r}, unlike its other dates: write them as in 2023-06-30.")
-    if odd_ones := [text for text in texts if whole[0][text] != whole[-1][text]]:
-        raise UserError(
-            f"In column {column}, {min(odd_ones)} could have the day or the month first: "
-            "write dates as in 2023-06-30."
-        )
-    return whole[0]
-
-
-def _date(text: str, order: tuple[int, int, int]) -> datetime.date | None:
-    found = _DATE.fullmatch(text)
-    try:
-        return datetime.date(*map(int, found.group(*order))) if found and len(found[order[0]]) == 4 else None
-    except ValueError:
-        return None

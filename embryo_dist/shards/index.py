@@ -28,11 +28,25 @@ class Index:
         query = "SELECT embryo, max(patient) AS patient, max(label) AS label FROM frames GROUP BY embryo"
         return pd.read_sql(query, self.database, index_col="embryo")
 
+    def names(self) -> Iterator[str]:
+        return (name for (name,) in self.database.execute("SELECT DISTINCT embryo FROM frames ORDER BY 1"))
+
     def recordings(self) -> Iterator[tuple[str, list[Frame]]]:
-        """Each embryo with its frames, in an order that does not depend on the file system."""
-        rows = map(Frame._make, self.database.execute("SELECT * FROM frames ORDER BY embryo, path, part"))
-        for embryo, frames in itertools.groupby(rows, lambda frame: frame.embryo):
-            yield embryo, list(frames)
+        return ((embryo, self.frames(embryo)) for embryo in self.names())
+
+    def frames(self, embryo: str, hours: tuple[float, float] | None = None) -> list[Frame]:
+        """An embryo's frames, or those between two times, in an order that no file system decides."""
+        between = "AND hpi BETWEEN ? AND ?" if hours else ""
+        query = f"SELECT * FROM frames WHERE embryo = ? {between} ORDER BY hpi, path, part"
+        return list(map(Frame._make, self.database.execute(query, (embryo, *(hours or ())))))
+
+    def nearest_time(self, embryo: str, hour: float) -> float | None:
+        """The time of the embryo's frame nearest to `hour`; of two as near, the earlier."""
+        query = """SELECT max(hpi) FROM frames WHERE embryo = :embryo AND hpi <= :hour
+            UNION ALL SELECT min(hpi) FROM frames WHERE embryo = :embryo AND hpi >= :hour"""
+        rows = self.database.execute(query, {"embryo": embryo, "hour": hour})
+        times: list[float] = [time for (time,) in rows if time is not None]
+        return min(times, key=lambda time: round(abs(time - hour), 6), default=None)
 
     def planes(self) -> dict[float, int]:
         """How many embryos have each focal plane."""
@@ -69,7 +83,7 @@ def scan(source: SourceOptions, tiled: bool) -> Iterator[Index]:
         _qualify(database, "patient")
         _qualify(database, "label")
         set_times(database, source)
-        database.execute("CREATE INDEX by_embryo ON frames (embryo)")
+        database.execute("CREATE INDEX by_embryo ON frames (embryo, hpi)")
         if unmatched := database.execute("SELECT count(*) FROM unmatched").fetchone()[0]:
             say(f"{unmatched:,} image files do not match the pattern and are left out.")
         yield index

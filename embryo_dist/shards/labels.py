@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Collection, Iterable, Mapping
+from decimal import Decimal
 from pathlib import Path
 
 import pandas as pd
@@ -10,12 +11,13 @@ import pandas as pd
 from embryo_dist.config.schema import nearest
 from embryo_dist.config.shards import Grouping, SourceOptions
 from embryo_dist.errors import UserError
+from embryo_dist.shards.dates import in_iso_form
 from embryo_dist.shards.identifiers import loose, match
 from embryo_dist.shards.manifest import OWN_COLUMNS
 from embryo_dist.shards.sheets import BLANKS, EMBRYO, SLIDE, WELL, Sheet, heading, read_sheet
 from embryo_dist.terminal import say
 
-MAX_ROWS = 1_000_000
+MAX_ROWS = 500_000
 IDENTITY = ("patient", "cycle", "split")
 """The columns that are not labels."""
 
@@ -31,7 +33,7 @@ _HEADINGS = {
 _SPELLINGS = (("embryo",), ("slide", "well"), ("slide", "embryo"), ("patient", "embryo"), ("slide",))
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "": ""}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-_DECIMAL = re.compile(r"([-+]?\d+)[.,](\d*?)0*")
+_FRACTION = re.compile(r"[-+]?\d+[.,]\d+(e[-+]\d\d?)?")
 
 
 def read_labels(path: Path, source: SourceOptions, embryos: Collection[str]) -> pd.DataFrame:
@@ -92,7 +94,7 @@ def _ids(table: pd.DataFrame, embryos: Collection[str], path: Path) -> pd.Series
         typed = typed.where((table[list(columns)] != "").all(axis=1), "")
         meant = match(typed, embryos)
         if len(meant) > most:
-            best, most = typed.map(meant).fillna(typed), len(meant)
+            best, most = typed.map({name: name for name in typed} | meant), len(meant)
     if (best == "").any():
         raise UserError(
             f"Row {(best == '').idxmax()} of {path} names no embryo: fill it in, or delete the row."
@@ -101,17 +103,19 @@ def _ids(table: pd.DataFrame, embryos: Collection[str], path: Path) -> pd.Series
 
 
 def tidy(values: pd.Series) -> pd.Series:
-    """One spelling for one label: lower case, 35.5 for 35,50, 1 for 1.0, and "" for no label."""
+    """One spelling for one label: lower case, 35.5 for 35,50, 1 for 1.0, ISO dates, "" for no label."""
 
     def spell(value: str) -> str:
         value = " ".join(value.lower().split())
-        if number := _DECIMAL.fullmatch(value):
-            return f"{number[1]}.{number[2]}".rstrip(".")
-        return "" if value in blanks else value
+        if _FRACTION.fullmatch(value):
+            return format(Decimal(value.replace(",", ".")).normalize(), "f")
+        return "" if value in blanks else value.removesuffix(".")
 
     distinct = set(values)
     blanks = BLANKS if "+" in distinct else BLANKS | {"-", "--", "–"}
-    return values.map({value: spell(value) for value in distinct})
+    spelt = {value: spell(value) for value in distinct}
+    days = in_iso_form(set(spelt.values()) - {""})
+    return values.map({value: days.get(text, text) for value, text in spelt.items()})
 
 
 def _one_spelling(ids: pd.Series) -> pd.Series:

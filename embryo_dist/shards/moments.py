@@ -3,8 +3,6 @@
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.errors import UserError
 from embryo_dist.shards.frames import Frame, Moment, Rejection
@@ -23,35 +21,29 @@ def moments(index: Index, wanted: Preprocessing, embryos: Container[str]) -> Ite
     if not timed and len(wanted.hpi) > 1:
         raise UserError("The frames have no times to choose from: put {hpi} or {run} in --pattern.")
     planes = wanted.planes or (0.0,)
-    for embryo, frames in index.recordings():
-        if embryo not in embryos:
-            continue
-        if timed and wanted.hpi:
-            yield from _at_times(embryo, frames, planes, wanted)
-        else:
-            yield _stack(embryo, wanted.hpi[0] if wanted.hpi else None, frames, planes)
+    for embryo in filter(embryos.__contains__, index.names()):
+        for hour in wanted.hpi or (None,):
+            frames = _at(index, embryo, hour, wanted) if timed and hour is not None else index.frames(embryo)
+            yield frames if isinstance(frames, Rejection) else _stack(embryo, hour, frames, planes)
 
 
-def _at_times(
-    embryo: str, frames: list[Frame], planes: tuple[float, ...], wanted: Preprocessing
-) -> Iterator[Moment | Rejection]:
-    frames = sorted((frame for frame in frames if frame.hpi is not None), key=lambda frame: frame.hpi or 0)
-    times, hours = np.array([frame.hpi for frame in frames]), np.array(wanted.hpi)
-    for hour in wanted.hpi:
-        if not frames:
-            yield Rejection(embryo, hour, "no times", "none of its frames has a time")
-            continue
-        place = int(np.abs(times - hour).round(6).argmin())
-        time, run = times[place], frames[place].run
-        # A frame that is nearer to another wanted time is that time's alone.
-        if abs(time - hour) > min(wanted.tolerance, np.abs(hours - time).min()) + _ROUNDING:
-            yield Rejection(embryo, hour, "no frame near the time", f"the nearest is at {time:g} hpi")
-            continue
-        gaps = np.abs(times - time)
-        near = [(gaps[at], frames[at]) for at in np.flatnonzero(gaps <= SAME_MOMENT + _ROUNDING)]
-        near = [(gap, frame) for gap, frame in near if frame.run == run]
-        least = {frame.focal: gap for gap, frame in sorted(near, key=lambda pair: -pair[0])}
-        yield _stack(embryo, hour, [frame for gap, frame in near if gap == least[frame.focal]], planes)
+def _at(index: Index, embryo: str, hour: float, wanted: Preprocessing) -> list[Frame] | Rejection:
+    """Every plane of the moment nearest to `hour`."""
+    time = index.nearest_time(embryo, hour)
+    if time is None:
+        return Rejection(embryo, hour, "no times", "none of its frames has a time")
+    # A frame that is nearer to another wanted time is that time's alone.
+    if abs(time - hour) > min(wanted.tolerance, *(abs(time - other) for other in wanted.hpi)) + _ROUNDING:
+        return Rejection(embryo, hour, "no frame near the time", f"the nearest is at {time:g} hpi")
+
+    def gap(frame: Frame) -> float:
+        return abs((frame.hpi or 0) - time)
+
+    reach = SAME_MOMENT + _ROUNDING
+    near = sorted(index.frames(embryo, (time - reach, time + reach)), key=gap)
+    near = [frame for frame in near if frame.run == near[0].run]
+    least = {frame.focal: gap(frame) for frame in reversed(near)}
+    return [frame for frame in near if gap(frame) == least[frame.focal]]
 
 
 def _stack(

@@ -81,11 +81,12 @@ def _gather(plan: Plan, spool: Spool) -> tuple[pd.DataFrame, pd.DataFrame]:
 def _split(plan: Plan, samples: pd.DataFrame, labels: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The samples with their splits, in the order of packing, and those that no split can take."""
     groups = link_patients(samples)
-    held = samples["split"] == "test"
-    # Neither held out, nor safe to train on.
-    between = groups.isin(groups[held]) & (samples["split"] == "") & plan.holds_out
+    held, undecided = samples["split"] == "test", samples["split"] == ""
+    # A patient on both sides of a hold-out keeps the split that she has, or else her held-out embryos.
+    trained_on = groups.isin(groups[~held & ~undecided])
+    between = held.where(trained_on, undecided & groups.isin(groups[held])) & plan.holds_out
     parted = pd.DataFrame({"embryo": owners(samples), "hpi": samples["hpi"]})[between]
-    parted = parted.assign(reason="patient also has held-out embryos", detail="")
+    parted = parted.assign(reason="patient is on both sides of the hold-out", detail="")
     samples, groups = samples[~between], groups[~between]
     split = assign_splits(samples, groups, labels, plan.config.seed, test_is_fixed=plan.holds_out)
     return shuffled(samples.assign(split=split)), parted.drop_duplicates()

@@ -28,6 +28,7 @@ def resolve(config: BuildConfig, index: Index) -> Preprocessing:
         planes=() if colour else planes,
         hpi=config.hours() or (PAPER_HPI if index.has("hpi") or index.has("run") else ()),
         tolerance=config.tolerance or TOLERANCE,
+        bit_depth=config.bit_depth,
         crop=crop,
         window=_window(config.crop_size, index),
         detector=detector_hash(config.detector),
@@ -51,7 +52,9 @@ def inherit(config: BuildConfig, index: Index, old: Preprocessing) -> Preprocess
             raise UserError(
                 f"The old shards were built with another {flag(name)}: leave it out with --extend."
             )
-    return replace(old, hpi=tuple(sorted({*old.hpi, *config.hours()})))
+    return replace(
+        old, bit_depth=config.bit_depth or old.bit_depth, hpi=tuple(sorted({*old.hpi, *config.hours()}))
+    )
 
 
 def _tiling(config: BuildConfig) -> Tiling | None:

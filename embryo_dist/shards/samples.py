@@ -59,8 +59,9 @@ class Cutter:
     ) -> "Cutter":
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         workers = source.workers or min(cores or 1, MOST_WORKERS)
+        wanted = replace(wanted, bit_depth=source.bit_depth or wanted.bit_depth)
         if wanted.tiling:
-            tiler = Tiler(wanted, wanted.tiling, source.bit_depth, masks or {})
+            tiler = Tiler(wanted, wanted.tiling, masks or {})
             return cls(tiler.tiles, tiler, workers)
         return cls(lambda moment: [moment], cropper(source, wanted, embryos), workers)
 

@@ -10,8 +10,10 @@ import unicodedata
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
@@ -19,7 +21,9 @@ from embryo_dist.errors import UserError
 MAX_BYTES = 200 * 10**6
 MAX_COLUMNS = 1000
 HEADER_WITHIN = 50
+_LONGEST_LINE = 2**20
 BLANKS = frozenset({"", "na", "n/a", "n.a.", "#n/a", "nd", "n/d", "n.d.", "nan", "null", "?"})
+BLANKS |= {"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
 
 Headings = Mapping[str, Sequence[str]]
 """For each column that we know, the headings that it goes by, likeliest first."""
@@ -38,6 +42,16 @@ EMBRYO = (
 )
 SLIDE = ("slide", "slide id")
 WELL = ("well", "well id", "well number")
+
+
+class _Misquoted(UserError):
+    pass
+
+
+class _Header(NamedTuple):
+    fit: tuple[int, int]
+    line: int
+    columns: list[str]
 
 
 @dataclass(frozen=True)
@@ -67,13 +81,8 @@ def read_sheet(path: Path, headings: Headings, needs: Sequence[str], sheet: str 
         raise UserError(f"{path} is in a format that cannot be read: save it as .xlsx or CSV.")
     _check_size(path, path.stat().st_size)
     readings = _excel(path, sheet) if is_excel else {mark: _csv(path, mark) for mark in ",;\t|"}
-    headers = {}
-    for name, rows in readings.items():
-        for line, cells in enumerate(itertools.islice(rows(), HEADER_WITHIN), 1):
-            columns = _name_columns(cells, headings)
-            fit = len(set(columns) & set(headings)), sum(map(bool, columns))
-            if set(columns) & set(needs) and (name not in headers or fit > headers[name][0]):
-                headers[name] = fit, line, columns
+    found = {name: _find_header(path, rows(), headings, needs) for name, rows in readings.items()}
+    headers = {name: header for name, header in found.items() if header}
     if not headers:
         wanted = " or ".join(f"`{headings[name][0]}`" for name in needs)
         raise UserError(f"{path} has no header with a column {wanted}: add one, or rename the column.")
@@ -81,14 +90,26 @@ def read_sheet(path: Path, headings: Headings, needs: Sequence[str], sheet: str 
         raise UserError(
             f"{path} has a table on several sheets ({', '.join(headers)}): choose one with --sheet."
         )
-    name = max(headers, key=lambda name: headers[name][0])
+    name = max(headers, key=lambda name: headers[name].fit)
     _, line, columns = headers[name]
     named = list(filter(None, columns))
-    if len(named) > MAX_COLUMNS:
-        raise UserError(f"{path} has more than the limit of {MAX_COLUMNS} columns: delete those not needed.")
     if twice := [column for column in named if named.count(column) > 1]:
         raise UserError(f"{path} has two columns called {twice[0]}: rename or delete one.")
     return Sheet(path, named, _body(path, readings[name](), line, columns))
+
+
+def _find_header(path: Path, rows: Rows, headings: Headings, needs: Sequence[str]) -> _Header | None:
+    """The first of the top rows that names the most columns, known ones above all."""
+    candidates = []
+    with suppress(_Misquoted):  # As a sound table seems under another separator.
+        for line, cells in enumerate(itertools.islice(rows, HEADER_WITHIN), 1):
+            if sum(map(bool, cells)) > MAX_COLUMNS:
+                raise UserError(f"{path} has more than the limit of {MAX_COLUMNS} columns: delete some.")
+            columns = _name_columns(cells, headings)
+            if set(columns) & set(needs):
+                fit = len(set(columns) & set(headings)), sum(map(bool, columns))
+                candidates.append(_Header(fit, line, columns))
+    return max(candidates, key=lambda header: header.fit, default=None)
 
 
 def heading(text: str) -> str:
@@ -112,7 +133,9 @@ def _name_columns(cells: list[str], headings: Headings) -> list[str]:
 def _body(path: Path, rows: Rows, header: int, columns: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
     heads = next(itertools.islice(rows, header - 1, None))
     for line, cells in enumerate(rows, header + 1):
-        if not any(cells) or cells == heads or (cells[0].startswith("# ") and not any(cells[1:])):
+        if not any(cells) or cells == heads or cells[0].lower() in ("total", "totals"):
+            continue
+        if cells[0].startswith("# ") and not any(cells[1:]):
             continue
         if any(cells[len(columns) :]):
             raise UserError(
@@ -131,8 +154,8 @@ def _text(cell: object) -> str:
     if isinstance(cell, datetime.datetime):
         return cell.isoformat(" ").removesuffix(" 00:00:00")
     text = "" if cell is None else str(cell)
-    if not text.isascii():
-        text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
+    if not (text.isascii() and text.isprintable()):
+        text = re.sub("[\0\ufeff\u200b]", "", unicodedata.normalize("NFKC", text))
     text = " ".join(text.split())
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text  # How CSVs keep zeros.
 
@@ -140,17 +163,15 @@ def _text(cell: object) -> str:
 def _csv(path: Path, separator: str) -> Callable[[], Rows]:
     def rows() -> Rows:
         with path.open(encoding="utf-8-sig", newline="") as file:
+            lines, done = iter(lambda: file.readline(_LONGEST_LINE), ""), 0
             try:
-                for line, cells in enumerate(csv.reader(file, delimiter=separator, skipinitialspace=True), 1):
-                    if any(
-                        cell.count("\n") and cell.count(separator) > cell.count("\n") > 1 for cell in cells
-                    ):
-                        raise UserError(f"Row {line} of {path} opens a quotation mark that it never closes.")
+                for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
                     yield [_text(cell) for cell in cells]
+                    done += 1
             except UnicodeDecodeError:
                 raise UserError(f"{path} is not UTF-8 text: save it as .xlsx or as CSV UTF-8.") from None
-            except csv.Error as error:
-                raise UserError(f"{path} is not a table ({error}): save it as .xlsx or CSV.") from None
+            except csv.Error:
+                raise _Misquoted(f"Row {done + 1} of {path} has a stray quotation mark: remove it.") from None
 
     return rows
 

@@ -1,13 +1,14 @@
 """Assign whole patients to train, val and test, with each label's classes in proportion."""
 
 import hashlib
+from typing import Final
 
 import numpy as np
 import pandas as pd
 
 from embryo_dist.errors import UserError
 
-SPLITS = ("train", "val", "test")
+SPLITS: Final = ("train", "val", "test")
 SHARES = np.array([0.85 * 0.9, 0.85 * 0.1, 0.15])
 """Payá et al.: 15% for test, and 10% of the rest for validation."""
 MOST_CLASSES = 12
@@ -30,11 +31,7 @@ def link_patients(samples: pd.DataFrame) -> pd.Series:
     for digest, patient in shared.itertuples(index=False):
         low, high = sorted((find(first.setdefault(digest, patient)), find(patient)))
         leader[high] = low
-    return (
-        samples["patient"]
-        .map({patient: find(patient) for patient in list(leader)})
-        .fillna(samples["patient"])
-    )
+    return samples["patient"].map(find)
 
 
 def check_given(rows: pd.DataFrame, groups: pd.Series) -> None:

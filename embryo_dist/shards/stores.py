@@ -5,6 +5,7 @@ import hashlib
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ from embryo_dist.shards.manifest import Shard
 T = TypeVar("T")
 
 CACHE_GIB = 20.0
+IDLE_SECONDS = 600
+"""A cached shard that was read more lately stays: two jobs must not evict each other in turn."""
 RETRY_PAUSES = (0.5, 2.0, 8.0)
 
 
@@ -75,20 +78,18 @@ class ObjectStore:
             store, folder = fsspec.core.url_to_fs(self.location)
         except (ImportError, ValueError) as error:
             raise UserError(f"{self.location} cannot be opened: {str(error).rstrip('.')}.") from None
-        for pause in (*RETRY_PAUSES, None):
+        for pause in (0, *RETRY_PAUSES):
+            time.sleep(pause)
             try:
                 return request(store, folder.rstrip("/"))
             except (FileNotFoundError, PermissionError):
                 raise
             except Exception as error:  # Each store's client has its own.
-                if pause is None and isinstance(error, UserError):
-                    raise
-                if pause is None:
-                    raise UserError(
-                        f"{self.location} cannot be read ({error}): check access to it."
-                    ) from None
-                time.sleep(pause)
-        raise AssertionError
+                failure = error
+        if isinstance(failure, UserError):
+            raise failure
+        cause = failure.args[-1] if failure.args else type(failure).__name__
+        raise UserError(f"{self.location} cannot be read ({cause}): check access to it.")
 
     def read_bytes(self, name: str) -> bytes:
         return self._try(lambda store, folder: store.cat_file(f"{folder}/{name}"))
@@ -125,7 +126,8 @@ class ObjectStore:
         """The checked local copy of `shard`, or None if there is no room for it."""
         cache, limit = cache_settings()
         path = cache / f"{shard.sha256}.tar"
-        if path.exists():
+        with suppress(FileNotFoundError):
+            os.utime(path)
             return path
         cache.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (cache / ".lock").open("a") as lock:
@@ -139,11 +141,13 @@ class ObjectStore:
         for left_by_a_kill in cache.glob(".*.partial"):
             left_by_a_kill.unlink()
         held = {file: file.stat() for file in cache.glob(f"{'[0-9a-f]' * 64}.tar")}
-        if sum(status.st_size for file, status in held.items() if file.stem in self.own) > allowed:
-            return False
+        since = time.time() - IDLE_SECONDS
+        idle = [file for file in held if file.stem not in self.own and held[file].st_mtime < since]
         used = sum(status.st_size for status in held.values())
-        for file in sorted(held, key=lambda file: held[file].st_atime):
-            if used > allowed and file.stem not in self.own:
+        if used - sum(held[file].st_size for file in idle) > allowed:
+            return False
+        for file in sorted(idle, key=lambda file: held[file].st_mtime):
+            if used > allowed:
                 file.unlink()
                 used -= held[file].st_size
         return True

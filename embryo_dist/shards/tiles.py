@@ -20,7 +20,7 @@ from embryo_dist.shards.sheets import heading
 from embryo_dist.shards.sources.listing import unreadable
 from embryo_dist.shards.sources.slides import Picture, Pyramid, open_slide
 
-SURVEY_SIDE = 16
+SURVEY_SIDE = 32
 """Tissue is measured with a tile this many pixels wide."""
 SURVEY_BLOCK = 1024
 """The side of the most that is read at once for it, unless one tile is larger."""
@@ -56,14 +56,11 @@ def find_masks(config: BuildConfig, roster: pd.DataFrame) -> dict[str, Mask]:
     for slide in filter(lambda slide: paths[slide].is_file(), paths):
         kind, classes = roster.at[slide, by] if by else "", {}
         for name, marks in config.mask_classes.items():
-            if isinstance(marks, dict) and not by:
-                raise UserError(
-                    "mask_classes has values for each provider: name their column with --mask-by."
-                )
-            by_kind = (
-                {key.lower(): values for key, values in marks.items()} if isinstance(marks, dict) else None
-            )
-            classes[name.lower()] = tuple(marks) if by_kind is None else by_kind.get(kind, ())
+            if isinstance(marks, dict):
+                if not by:
+                    raise UserError("mask_classes differ by provider: name their column with --mask-by.")
+                marks = {key.lower(): values for key, values in marks.items()}.get(kind, ())
+            classes[name.lower()] = marks
         masks[slide] = Mask(paths[slide], classes, config.mask_share)
     if not masks:
         raise UserError(f"No slide has a mask, such as {next(iter(paths.values()))}: check --masks.")
@@ -74,7 +71,6 @@ def find_masks(config: BuildConfig, roster: pd.DataFrame) -> dict[str, Mask]:
 class Tiler:
     wanted: Preprocessing
     tiling: Tiling
-    bit_depth: int | None
     masks: Mapping[str, Mask] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -83,7 +79,7 @@ class Tiler:
 
     def _open(self, path: str, mask: bool = False) -> Picture | Pyramid:
         with self._lock:  # So that an image is decoded once, not by each thread.
-            return self._opened(path, self.bit_depth, mask=mask)
+            return self._opened(path, self.wanted.bit_depth, mask=mask)
 
     def tiles(self, whole: Moment) -> Iterator[Moment | Rejection]:
         """The tiles of a grid from the top left that hold enough tissue, row by row."""

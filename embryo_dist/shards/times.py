@@ -27,7 +27,7 @@ LATEST = 1000
 
 def set_times(database: sqlite3.Connection, source: SourceOptions) -> None:
     """Fill in `hpi` in the table `frames`. What the user gives overrides what a file says."""
-    from_nantes = not source.pattern and not source.interval and nantes.recognised(source.images)
+    from_nantes = not source.interval and nantes.recognised(source.images)
     table = source.times or (nantes.times(source.images) if from_nantes else None)
     if not table and not source.interval:
         return

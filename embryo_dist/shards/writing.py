@@ -37,6 +37,8 @@ def write_shards(
     """Write `read(row)` for each row. Returns each row's key, shard, offset and checksum, and the shards."""
     offsets, checksums = np.zeros((2, len(samples)), np.int64)
     at_most = int(np.clip(SHARD_BYTES // read(0).nbytes, 1, MOST_SAMPLES))
+    for stale in (tar for split in SPLITS for tar in out.glob(f"{split}-{'[0-9]' * 6}.tar")):
+        stale.unlink()  # A killed build may have packed other inputs.
     shards = []
     with Progress("packing", len(samples)) as progress:
         for split in SPLITS:
