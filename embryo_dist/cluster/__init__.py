@@ -1,0 +1,1 @@
+"""Slurm jobs, and a check of the node."""

@@ -1,0 +1,47 @@
+#!/bin/bash
+{% for directive in directives %}
+#SBATCH {{ directive }}
+{% endfor %}
+
+{% if modules %}
+module load {{ modules | words }} || exit
+{% endif %}
+{% for name, value in environment.items() %}
+export {{ name }}={{ value | word }}
+{% endfor %}
+
+# The command's options as they were when it was queued.
+options={{ logs | word }}/$SLURM_JOB_ID.yaml
+printf %s {{ options | word }} >"$options" || exit
+
+# The nodes meet on the first, at a port that follows from the job's number and is not in use.
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export NNODES=$SLURM_JOB_NUM_NODES
+export MASTER_ADDR=$(sinfo --noheader --Node --nodes="$first" --format=%o | head -n 1)
+export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
+while grep -qs ":$(printf %04X $MASTER_PORT) " /proc/net/tcp /proc/net/tcp6; do
+    MASTER_PORT=$((20000 + (MASTER_PORT + 1009) % 10000))
+done
+
+# Status 75 means that a signal stopped the work. It must not make srun kill the first node, which saves.
+on_each_node='trap : USR1 TERM
+NODE_RANK=$SLURM_NODEID "$@"
+status=$?
+exit $((status == 75 && SLURM_NODEID > 0 ? 0 : status))'
+
+trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+trap : TERM
+srun {{ srun | words }} \
+    bash -c "$on_each_node" embryo-dist {{ command | words }} --config "$options" &
+until wait $!; status=$?; ! kill -0 $! 2>/dev/null; do :; done
+{% if resumes %}
+
+# 138 and 143 are the same signals, USR1 and TERM, at a moment with nothing to save. A job that was
+# cancelled is no longer running, and nor is one that Slurm has already requeued.
+if [[ $status =~ ^(75|138|143)$ && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]] &&
+    ((${SLURM_RESTART_COUNT:-0} < {{ most_requeues }})); then
+    echo "Requeueing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+{% endif %}
+exit $status

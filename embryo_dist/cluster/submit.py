@@ -1,0 +1,87 @@
+"""`submit`: check a command, then run it as a Slurm job."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from embryo_dist.cluster import slurm
+from embryo_dist.cluster.script import job_script, log_folder
+from embryo_dist.config.cluster import Profile, SubmitConfig
+from embryo_dist.config.commands import parse
+from embryo_dist.config.training import TrainConfig
+from embryo_dist.config.tune import ManyRuns
+from embryo_dist.errors import UserError
+from embryo_dist.runs import finished_run
+from embryo_dist.terminal import say
+
+SEVERAL_NODES = ("train", "sweep", "study", "doctor")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    script: str
+    number: int | None = None
+    """Slurm's id for it. A dry run has none, and no log."""
+    log: Path | None = None
+
+
+def submit(config: SubmitConfig) -> Job:
+    """Queue `config.command`, once all that can be checked from this node has been."""
+    if not config.command or config.command[0] == "submit":
+        raise UserError("Put the command to run after `--`, as in `submit -- train --data SHARDS --out RUN`.")
+    profile = config.profile()
+    name, options = parse(config.command)
+    if (profile.nodes or 1) > 1 and name not in SEVERAL_NODES:
+        raise UserError(f"{name} runs on one node: add --nodes 1.")
+    if not config.dry_run:
+        slurm.require_slurm()
+    script = job_script(name, _checked(options, profile), profile)
+    if config.dry_run:
+        print(script, end="")
+        return Job(script)
+
+    logs = log_folder(options)
+    logs.mkdir(parents=True, exist_ok=True)
+    number = slurm.queue(script)
+    log = logs / f"{number}.log"
+    gpus = f"{profile.gpus} GPU(s) on each" if profile.gpus else "no GPU"
+    say(f"Queued job {number} for {profile.nodes or 1} node(s), with {gpus}. Its log is {log}")
+    if config.wait:
+        try:
+            slurm.follow(number, log)
+        except KeyboardInterrupt:
+            say(f"Job {number} carries on: `scancel {number}` ends it.")
+            raise
+    return Job(script, number, log)
+
+
+def _checked(options: Any, profile: Profile) -> Any:
+    """The options that the job will run with. Planning a training also fetches its pretrained weights."""
+    if not isinstance(options, TrainConfig):
+        _check_inputs(options)
+        return options
+    from embryo_dist.training.plan import plan
+
+    devices = options.ranks if isinstance(options, ManyRuns) else options.devices or profile.gpus or 1
+    if profile.gpus and devices > profile.gpus:
+        raise UserError(
+            f"--devices {devices} needs as many GPUs on a node: raise --gpus from {profile.gpus}."
+        )
+    if isinstance(options, ManyRuns):
+        for sample in options.samples():
+            plan(sample, ranks=sample.devices)
+        return options
+    return plan(dataclasses.replace(options, devices=devices), ranks=devices * (profile.nodes or 1)).config
+
+
+def _check_inputs(options: Any) -> None:
+    """What the commands that do not train read: runs, shards and images."""
+    values = vars(options)
+    for path in filter(None, [*values.get("runs", ()), *map(values.get, ["run", "images", "labels"])]):
+        path.stat()
+    for folder in filter(Path.is_dir, values.get("runs", ())):
+        finished_run(folder)
+    for location in filter(None, map(values.get, ["data", "shards"])):
+        from embryo_dist.shards.reading import open_shards
+
+        open_shards(location)

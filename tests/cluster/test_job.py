@@ -1,0 +1,118 @@
+"""The job script on a real Slurm. A few lines of shell stand in for the command."""
+
+import sys
+
+import pytest
+import yaml
+
+from embryo_dist.cluster import slurm
+from embryo_dist.cluster.script import job_script
+from embryo_dist.config.cluster import Profile
+from embryo_dist.config.training import TrainConfig
+from embryo_dist.errors import UserError
+from tests.cluster.isolation import wait_for
+from tests.cluster.local_slurm import ask, job_field, running_slurm, wait_for_end
+
+AWKWARD = """it's a "run" $(touch here) `id` #1 100%j é"""
+
+STAND_IN = """#!/bin/bash
+out=$(dirname "$(dirname "${@: -1}")")
+echo "node $NODE_RANK of $NNODES meets at $MASTER_ADDR:$MASTER_PORT with GPUs $CUDA_VISIBLE_DEVICES and $NOTE"
+[[ -n $STATUS ]] && exit $STATUS
+[[ -n $SLURM_RESTART_COUNT ]] && exit 0
+# The first node is slow to save, and must be given the time.
+trap '((NODE_RANK)) || sleep 1; touch "$out/saved-$NODE_RANK"; exit 75' USR1 TERM
+touch "$out/running-$NODE_RANK"
+while :; do sleep 0.1; done
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _slurm():
+    with running_slurm():
+        yield
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    python = tmp_path / "python"
+    python.write_text(STAND_IN)
+    python.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+
+    def start(name=AWKWARD, **profile):
+        options = TrainConfig(data=tmp_path / "shards\n#SBATCH --hold", out=tmp_path / name)
+        (options.out / "slurm").mkdir(parents=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", str(python))
+            script = job_script("train", options, Profile(**profile))
+        job = slurm.queue(script)
+        return job, options.out, options.out / "slurm" / f"{job}.log"
+
+    return start
+
+
+def wait_until_running(out, nodes):
+    wait_for(lambda: len(list(out.glob("running-*"))) == nodes)
+
+
+def test_a_signalled_job_saves_and_requeues_and_a_cancelled_one_only_saves(start, tmp_path, capsys):
+    profile = {"nodes": 2, "gpus": 1, "cpus": 1, "environment": {"NOTE": AWKWARD}}
+    warned, out, log = start(**profile, sbatch={"comment": AWKWARD})
+    batch, batch_out, _ = start("batch", nodes=2, cpus=1)
+    cancelled, cancelled_out, cancelled_log = start("cancelled", **profile)
+    for folder in (out, batch_out, cancelled_out):
+        wait_until_running(folder, 2)
+    ask("scancel", "--signal=USR1", str(warned))
+    ask("scancel", "--batch", "--signal=USR1", str(batch))
+    ask("scancel", str(cancelled))
+
+    slurm.follow(warned, log)
+    assert wait_for_end(batch) == "COMPLETED"
+    with pytest.raises(UserError, match="CANCELLED"):
+        slurm.follow(cancelled, cancelled_log)
+    assert [job_field(job, "RestartCnt") for job in (warned, batch, cancelled)] == ["1", "1", "0"]
+    for folder in (out, batch_out, cancelled_out):
+        assert (folder / "saved-0").exists()
+
+    meetings = [line for line in log.read_text().splitlines() if line.startswith("node")]
+    assert sorted(line.split()[1] for line in meetings) == ["0", "0", "1", "1"]
+    assert all(line.endswith(f"and {AWKWARD}") and " of 2 meets at 127.0.0.1:" in line for line in meetings)
+    assert meetings[0].split()[6] not in cancelled_log.read_text()
+    assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("node")][:4] == meetings
+    assert job_field(warned, "Comment:200") == AWKWARD
+    saved = yaml.safe_load((out / "slurm" / f"{warned}.yaml").read_text())
+    assert (saved["out"], saved["data"]) == (str(out), f"{tmp_path}/shards\n#SBATCH --hold")
+    assert not (tmp_path / "here").exists()
+
+
+@pytest.mark.parametrize("partition", ["main", "grace"])
+def test_a_preempted_job_saves_and_runs_again(start, partition):
+    job, out, _ = start(nodes=2, cpus=4, partition=partition)
+    wait_until_running(out, 2)
+    ask("sbatch", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
+    assert wait_for_end(job) == "COMPLETED"
+    assert (out / "saved-0").exists()
+    assert job_field(job, "RestartCnt") == "1"
+
+
+@pytest.mark.slow
+def test_a_job_saves_and_requeues_at_its_time_limit(start):
+    job, out, _ = start(time="2")
+    assert wait_for_end(job) == "COMPLETED"
+    assert (out / "saved-0").exists()
+    assert job_field(job, "RestartCnt") == "1"
+
+
+def test_a_failure_is_passed_on_and_not_requeued(start):
+    job, _, log = start(gpus=0, environment={"STATUS": 3})
+    with pytest.raises(UserError, match="FAILED") as failure:
+        slurm.follow(job, log)
+    assert failure.value.exit_status == 3
+    assert job_field(job, "RestartCnt") == "0"
+    assert "with GPUs  and" in log.read_text()
+
+
+def test_what_slurm_refuses_is_one_sentence(start):
+    with pytest.raises(UserError, match=r"^Slurm's sbatch says: [^\n]*partition[^\n]*\.$"):
+        start(partition="nowhere")
