@@ -1,0 +1,136 @@
+"""Run trials on Ray Tune, as many at once as the devices hold."""
+
+import dataclasses
+import importlib.util
+import secrets
+import shutil
+import socket
+from collections.abc import Generator, Iterator, Sequence
+from multiprocessing.connection import Connection
+from statistics import fmean
+from threading import Event
+
+from embryo_dist.config.tune import ManyRuns
+from embryo_dist.distributed.signals import stop_request
+from embryo_dist.errors import Interrupted, UserError
+from embryo_dist.terminal import say
+from embryo_dist.training.hardware import VIEWS_THAT_REPAY_COMPILING
+from embryo_dist.training.plan import Plan
+from embryo_dist.tune.nodes import token_file
+from embryo_dist.tune.private_ray import ray_process, this_machine
+from embryo_dist.tune.trial import Experiment, Node, Outcome, Pruning, Share, Trial, divide
+
+_HOLDERS = {"a run": "config.yaml", "a sweep": "sweep.json", "a study": "runs.csv", "shards": "manifest.json"}
+
+
+def check_start(options: ManyRuns, kind: str) -> None:
+    """Refuse a folder that holds another `kind` of work, and resources that Ray would wait for for ever."""
+    for other, file in _HOLDERS.items():
+        if other != kind and (options.out / file).exists():
+            raise UserError(f"{options.out} holds {other}: choose another --out.")
+    if not all(map(importlib.util.find_spec, ["ray", "optuna"])):
+        raise UserError("Sweeps and studies need Ray Tune and Optuna: install embryo-dist's `tune` extra.")
+    if options.ray_address is None:
+        divide([this_machine()], options.ranks, options.runs_per_device)
+        return
+    host, _, port = options.ray_address.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError):
+        raise UserError(
+            f"No Ray cluster answers at {options.ray_address}: "
+            "give the HOST:PORT that `ray start --head` printed."
+        ) from None
+
+
+def views_a_compilation(samples: Sequence[Plan], runs: float) -> float:
+    """How many views of so many `runs`, like these `samples`, could go through the same compiled code."""
+    shapes = {(each.backbone, each.batch_size, each.config.unfreeze, each.config.method) for each in samples}
+    return runs * fmean(2 * each.epochs * len(each.rows) for each in samples) / len(shapes)
+
+
+def run_trials(
+    options: ManyRuns,
+    followers: list[socket.socket],
+    trials: Iterator[Trial | None],
+    views: float,
+    pruning: Pruning | None = None,
+) -> Generator[Outcome, None, None]:
+    """Take from `trials` whenever a device is free; None means that the next one waits for an outcome.
+
+    `views` is what `views_a_compilation` gives. The caller holds the lock of `options.out`.
+    """
+    token, log = token_file(options.out), options.out / "ray-0.log"
+    scratch = token.parent
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(mode=0o700)
+    token.touch(mode=0o600)
+    token.write_text(secrets.token_hex(32))
+    followers = [] if options.ray_address else followers
+    head = Node(this_machine(), ip=followers[0].getsockname()[0] if followers else None)
+    experiment = Experiment(
+        options.ray_address or head,
+        1 + len(followers),
+        options.ranks,
+        options.runs_per_device,
+        pruning,
+        scratch,
+    )
+    try:
+        with stop_request() as stop, ray_process(experiment, token, log) as ray:
+            try:
+                yield from _converse(ray, experiment, followers, trials, views, stop)
+            except (EOFError, ConnectionError):
+                if not stop.is_set():
+                    raise UserError(
+                        f"Ray stopped, and {log} says why: the same command carries on."
+                    ) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for follower in followers:
+            follower.close()
+    if stop.is_set():
+        raise Interrupted("Stopped, and saved: the same command carries on.")
+
+
+def _converse(
+    ray: Connection,
+    experiment: Experiment,
+    followers: list[socket.socket],
+    trials: Iterator[Trial | None],
+    views: float,
+    stop: Event,
+) -> Iterator[Outcome]:
+    repays = False
+    while True:
+        if stop.is_set():
+            (experiment.scratch / "stop").touch()
+        if not ray.poll(0.2):
+            continue
+        match ray.recv():
+            case int(port):
+                for follower in followers:
+                    follower.sendall(f"{port}\n".encode())
+            case Share(gpus=gpus, at_once=at_once):
+                repays = gpus > 0 and views / at_once >= VIEWS_THAT_REPAY_COMPILING
+                say(f"Ray is up on {experiment.nodes} node(s), with room for {at_once} run(s) at once")
+            case "free":
+                answer = "end" if stop.is_set() else next(trials, "end") or "wait"
+                ray.send(_compiled(answer) if repays and isinstance(answer, Trial) else answer)
+            case Outcome(status="interrupted"):
+                stop.set()
+            case Outcome(status="failed") if stop.is_set():  # A casualty of the signal: it will resume.
+                pass
+            case Outcome() as outcome:
+                yield outcome
+            case UserError() as error:
+                raise error
+            case None:
+                return
+
+
+def _compiled(trial: Trial) -> Trial:
+    """`--compile auto` counts one run's views, but a worker keeps its compiled code for the next run."""
+    if (trial.config.compile, trial.config.engine, trial.config.devices) != ("auto", "ddp", 1):
+        return trial
+    return dataclasses.replace(trial, config=dataclasses.replace(trial.config, compile="always"))

@@ -1,0 +1,50 @@
+"""Whether one set of runs beats another, beyond the luck of which patients were scored and of the seed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import stdtrit
+
+from embryo_dist.evaluation.bootstrap import Estimate, Floats, estimate
+from embryo_dist.evaluation.metrics import metric_draws
+from embryo_dist.evaluation.scores import Scores
+
+
+@dataclass(frozen=True, eq=False)
+class Resampled:
+    scores: Scores
+
+    @cached_property
+    def draws(self) -> dict[str, Floats]:
+        return metric_draws(self.scores)
+
+
+def lead(pairs: Sequence[tuple[Resampled, Resampled]], metric: str) -> Estimate:
+    """The mean of first minus second over `pairs`, one a seed, with a 95% interval.
+
+    The interval is the paired bootstrap's over patients, widened in quadrature by Student's over seeds.
+    """
+    if not pairs:
+        return Estimate(None, reason="no seed has both runs")
+    scores = pairs[0][0].scores
+    if not all(_alike(scores, each.scores) for pair in pairs for each in pair):
+        return Estimate(None, reason="they were scored on different embryos or labels")
+    differences = np.array([first.draws[metric] - second.draws[metric] for first, second in pairs])
+    patients = min(
+        (len(set(scores.patients[scores.labels == label])) for label in set(scores.labels)), default=0
+    )
+    found = estimate(differences.mean(0), patients, "it is undefined in some run")
+    if found.value is None or found.interval is None or len(pairs) < 2:
+        return found
+    by_seed = stdtrit(len(pairs) - 1, 0.975) * differences[:, 0].std(ddof=1) / np.sqrt(len(pairs))
+    below, above = np.hypot(np.subtract(found.interval, found.value), by_seed)
+    return Estimate(found.value, (float(found.value - below), float(found.value + above)))
+
+
+def _alike(first: Scores, second: Scores) -> bool:
+    same_embryos = list(first.samples["embryo"]) == list(second.samples["embryo"])
+    return (
+        same_embryos and first.card.task == second.card.task and np.array_equal(first.labels, second.labels)
+    )

@@ -1,0 +1,89 @@
+"""A sweep's report.html."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from embryo_dist.config.tune import SweepConfig
+from embryo_dist.evaluation.bootstrap import Estimate, tabulate
+from embryo_dist.evaluation.metrics import TITLES, measure
+from embryo_dist.evaluation.page import write_page
+from embryo_dist.shards.manifest import Manifest
+from embryo_dist.tune import figures
+from embryo_dist.tune.ledger import Ledger
+from embryo_dist.tune.statistics import Resampled, lead
+from embryo_dist.tune.validation import validation_scores, validations
+from embryo_dist.tune.words import METRICS, shown
+
+MOST_COMPARED = 50
+
+
+def write_sweep_page(
+    config: SweepConfig,
+    ledger: Ledger,
+    table: pd.DataFrame,
+    values: dict[int, dict[str, Any]],
+    manifest: Manifest,
+) -> str:
+    """Returns its verdict. `table` is trials.csv, best trial first, and `values` each one's options."""
+    scored = table[table["score"].notna()]
+    numbers: list[int] = scored["trial"].tolist()
+    winner = Resampled(validation_scores(ledger.run(numbers[0])))
+    behind = {
+        number: lead([(winner, Resampled(validation_scores(ledger.run(number))))], "auc")
+        for number in numbers[1 : 1 + MOST_COMPARED]
+    }
+    columns = {name: [values[number][name] for number in numbers] for name in config.axes}
+    kept = [[line for line in validations(ledger.run(number)) if line["kept"]][-1] for number in numbers]
+    series = {"AUC": scored["score"].tolist(), "Accuracy": [line["val_accuracy"] for line in kept]}
+    pruned = (scored["status"] == "pruned").tolist()
+    verdict = _verdict(behind)
+    write_page(
+        Path(__file__).with_name("sweep.html"),
+        config.out / "report.html",
+        manifest=manifest,
+        task=winner.scores.card.task,
+        search=config.search,
+        counts=table["status"].value_counts().to_dict(),
+        verdict=verdict,
+        winner=measure(winner.scores),
+        chosen={name: shown(values[numbers[0]][name]) for name in config.axes},
+        responses={name: figures.response(name, each, series, pruned) for name, each in columns.items()},
+        parallel=columns and figures.parallel_coordinates(columns, series["AUC"]),
+        heads=[
+            (f"{row.head} (trial {row.trial})", measure(validation_scores(ledger.run(row.trial))))
+            for row in scored.drop_duplicates("head").itertuples()
+            if "head" in config.axes
+        ],
+        titles={name: TITLES[name] for name in METRICS},
+        trials=[
+            {
+                **row,
+                "options": [shown(values[row["trial"]][name]) for name in config.axes],
+                "behind": row["trial"] in behind and tabulate({"auc": behind[row["trial"]]}),
+            }
+            for row in table.to_dict("records")
+        ],
+    )
+    return verdict
+
+
+def _verdict(behind: dict[int, Estimate]) -> str:
+    """`behind` holds the winner's lead over the next trials, the runner-up first."""
+    if not behind:
+        return "Only one trial has a score, so there is no lead to judge."
+    second, found = next(iter(behind.items()))
+    if found.interval is None:
+        return f"The lead over trial {second} cannot be set against the noise: {found.reason}."
+    close = sum(not each.interval or each.interval[0] <= 0 for each in behind.values())
+    low, high = found.interval
+    measured = (
+        f"The lead over trial {second} is {found.value:+.3f} AUC (95% interval {low:+.3f} to {high:+.3f})"
+    )
+    if not close:
+        return f"{measured}, which exceeds the noise of the validation split."
+    standing = "which is within the noise" if low <= 0 else "which exceeds the noise"
+    return (
+        f"{measured}, {standing}: {close} of the next {len(behind)} trial(s) cannot be told from the winner."
+    )

@@ -1,0 +1,149 @@
+"""Studies on real Ray."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from embryo_dist import StudyConfig, UserError, study
+from embryo_dist.runs import Run
+from embryo_dist.training.train import best_score
+from tests.browser import open_page
+from tests.cluster.isolation import Family, require_isolation
+
+PLAN = {
+    "backbone": "cbr-tiny",
+    "epochs": 1,
+    "wandb": "disabled",
+    "seeds": 2,
+    "runs": {
+        "base": {},
+        "same": {"head": "mlp"},
+        "warm": {"temperature": 0.5},
+        "transfer": {"method": "ce", "init": "base", "unfreeze": 0},
+        "wide": {"backbone": "cbr-large-wide"},
+    },
+    "tables": {
+        "Temperature <b>": {
+            "by": ["temperature"],
+            "runs": ["base", "same", "warm", "wide"],
+            "figures": ["curve"],
+        },
+        "Transfer": {
+            "by": ["init"],
+            "runs": ["base", "transfer"],
+            "split": "test",
+            "figures": ["roc", "tsne", "gradcam"],
+        },
+    },
+}
+
+
+def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(blob_shards, tmp_path, capfd):
+    require_isolation()
+    config = StudyConfig(**PLAN, data=blob_shards, out=tmp_path)
+    tables = study(config).set_index(["table", "run", "metric"])
+    printed = capfd.readouterr()
+    assert printed.err == ""
+    assert "an option that you gave: wide" in printed.out
+    assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["base", "transfer", "warm"]
+    runs = {
+        name: [Run(tmp_path / f"runs/{name}/seed-{seed}") for seed in (0, 1)]
+        for name in ("base", "warm", "transfer")
+    }
+    assert [run.config().init for run in runs["transfer"]] == [run.folder for run in runs["base"]]
+    assert [run.config().seed for run in runs["warm"]] == [0, 1]
+    assert not any(run.predictions_file.exists() for run in runs["warm"])  # The test split stayed shut.
+
+    def test_auc(run):
+        rows = pd.read_csv(run.predictions_file).query("split == 'test'")
+        return roc_auc_score(rows["label"] == "viable", rows["score"])
+
+    base, transfer = (np.array([test_auc(run) for run in runs[name]]) for name in ("base", "transfer"))
+    row = tables.loc["Transfer", "transfer", "auc"]
+    assert [row["mean"], row["sd"], row["se"]] == pytest.approx(
+        [transfer.mean(), transfer.std(ddof=1), transfer.std(ddof=1) / 2**0.5]
+    )
+    assert (row["against"], row["options"]) == ("base", "init base")
+    assert row["low"] <= row["difference"] == pytest.approx((transfer - base).mean())
+    assert tables.loc["Temperature <b>", "warm", "auc"]["mean"] == pytest.approx(
+        np.mean([best_score(run) for run in runs["warm"]])
+    )
+    assert len(pd.read_csv(tmp_path / "tables.csv")) == len(tables) == 4 * 6
+
+    page = open_page(tmp_path / "report.html")
+    assert "b" not in page.tags
+    for words in ("Temperature <b>", "transfer minus base", "ROC curves", "t-SNE", "Grad-CAM", "Left out"):
+        assert words in page.text
+
+    pd.testing.assert_frame_equal(study(config).set_index(["table", "run", "metric"]), tables)
+    assert "all 6 runs are already done" in capfd.readouterr().out
+    with pytest.raises(UserError, match="--epochs 1, not 2"):
+        study(StudyConfig(**PLAN | {"epochs": 2}, data=blob_shards, out=tmp_path))
+
+
+def test_a_run_that_the_shards_cannot_serve_is_named_before_any_starts(blob_shards, tmp_path):
+    runs = PLAN["runs"] | {"day-4": {"hpi": 90}}
+    with pytest.raises(UserError, match="Run day-4: These shards hold no times"):
+        study(StudyConfig(**PLAN | {"runs": runs}, data=blob_shards, out=tmp_path / "out"))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def ray_cluster(monkeypatch):
+    """The address of a cluster that someone else runs. Its HOME keeps it from asking clouds about itself."""
+    require_isolation()
+    family = Family()
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        flags = [
+            f"--port={port}",
+            f"--temp-dir={home}",
+            "--num-cpus=1",
+            "--num-gpus=0",
+            "--object-store-memory=100000000",
+        ]
+        quiet = ["--disable-usage-stats", "--include-dashboard=false"]
+        start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", *flags, *quiet]
+        try:
+            subprocess.run(start, env=os.environ | family.environment | {"HOME": home}, check=True)
+            yield f"127.0.0.1:{port}"
+        finally:
+            family.end()
+
+
+@pytest.mark.slow
+def test_on_a_named_cluster_a_failure_stops_only_the_runs_that_depend_on_it(
+    ray_cluster, blob_shards, tmp_path
+):
+    runs = {"broken": {"lr": 1e30}, "heir": {"init": "broken"}, "sound": {"unfreeze": 0}}
+    tables = {"Depth": {"by": ["unfreeze"], "runs": ["heir", "sound"]}}
+    options = PLAN | {
+        "seeds": 1,
+        "runs": runs,
+        "tables": tables,
+        "data": blob_shards,
+        "ray_address": ray_cluster,
+    }
+    with pytest.raises(UserError, match="needs 2 CPU cores"):
+        study(StudyConfig(**options, out=tmp_path / "wide", devices=2))
+    with pytest.raises(UserError, match=r"2 run\(s\) failed"):
+        study(StudyConfig(**options, out=tmp_path))
+    listed = pd.read_csv(tmp_path / "runs.csv", index_col="run")
+    assert listed["status"].to_dict() == {"broken": "failed", "heir": "failed", "sound": "finished"}
+    assert "lower --lr" in listed["cause"]["broken"]
+    assert "starts from failed" in listed["cause"]["heir"]
+    assert set(pd.read_csv(tmp_path / "tables.csv")["run"]) == {"sound"}
