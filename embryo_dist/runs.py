@@ -35,7 +35,7 @@ class Run:
 
     @property
     def validation_file(self) -> Path:
-        """In a sweep's trial, the probe's scores at the epoch that is kept."""
+        """The validation probe's scores at the epoch that is kept."""
         return self.folder / "validation.csv"
 
     @property

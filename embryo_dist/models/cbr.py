@@ -19,7 +19,7 @@ class CBR(nn.Module):
         self.blocks = nn.Sequential()
         for index, (narrow, wide) in enumerate(zip((channels, *widths), widths, strict=False)):
             block = nn.Sequential(
-                nn.Conv2d(narrow, wide, kernel, padding=kernel // 2),
+                nn.Conv2d(narrow, wide, kernel, padding=kernel // 2, bias=False),
                 nn.BatchNorm2d(wide),
                 nn.ReLU(inplace=True),
             )

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -33,25 +33,20 @@ from embryo_dist.training.store import Resident, Store, open_store
 
 def first_stage(config: TrainConfig, world: World) -> Iterator[Line]:
     """Train the encoder alone, as a sweep's trial does. The test split is never opened."""
-    with _begun(config, world) as (job, probe):
-        run = Run(config.out)
-        for line in _probe_frozen(run, probe) if config.unfreeze == 0 else _train_encoder(job, probe):
-            if line.get("kept") and world.leads and probe.scores is not None:
-                write_table(probe.scores.table("val"), run.validation_file)
-            yield line
+    with begun(config, world) as (job, probe):
+        yield from _first_stage(job, probe)
 
 
 def both_stages(config: TrainConfig, world: World) -> Iterator[Line]:
-    with _begun(config, world) as (job, probe):
-        if config.unfreeze != 0:
-            yield from _train_encoder(job, probe)
+    with begun(config, world) as (job, probe):
+        yield from _first_stage(job, probe)
         _train_classifier(job, probe.encoder, probe.store, world)
         if world.leads:
             shutil.rmtree(Run(config.out).checkpoints, ignore_errors=True)
 
 
 @contextmanager
-def _begun(config: TrainConfig, world: World) -> Iterator[tuple[Plan, Probe]]:
+def begun(config: TrainConfig, world: World) -> Iterator[tuple[Plan, Probe]]:
     """Claim the run folder, and put the encoder and the data on the device."""
     with ExitStack() as held:
         if world.leads:
@@ -111,7 +106,15 @@ def _announce(job: Plan, store: Store, bf16: bool, world: World) -> None:
     )
 
 
-def _train_encoder(job: Plan, probe: Probe) -> Generator[Line, None, None]:
+def _first_stage(job: Plan, probe: Probe) -> Iterator[Line]:
+    run = Run(job.config.out)
+    for line in _probe_frozen(run, probe) if job.config.unfreeze == 0 else _train_encoder(job, probe):
+        if line.get("kept") and probe.world.leads and probe.scores is not None:
+            write_table(probe.scores.table("val"), run.validation_file)
+        yield line
+
+
+def _train_encoder(job: Plan, probe: Probe) -> Iterator[Line]:
     best = yield from fit(make_lesson(job, probe), job.config)
     probe.encoder.load_state_dict(encoder_weights(best))
 

@@ -1,0 +1,48 @@
+"""Train as a sweep's worker does, one trial after another in one process, and time each from outside.
+
+python benchmarks/ours.py FOLDER '[{"batch_size": 16, "epochs": 6}, ...]'
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from embryo_dist import TrainConfig
+from embryo_dist.runs import Run
+from embryo_dist.training.train import epochs
+
+# The weights' values do not change the speed, and a GPU node may have no network.
+USUAL = {"pretrained": False, "lr": 1e-5, "wandb": "disabled", "devices": 1, "patience": 1000}
+
+
+def trial(folder: Path, options: dict, began: float) -> dict:
+    with tempfile.TemporaryDirectory() as out:
+        config = TrainConfig(data=folder / "shards", out=out, **USUAL | options)
+        ends = [time.time() for _ in epochs(config)]
+        lines = [line for line in Run(Path(out)).metrics() if "loss" in line]
+    # An epoch's speed: its steps over the time that its lines account for, which leaves out validation.
+    steps, seconds = [0] * len(ends), [0.0] * len(ends)
+    for before, line in zip([{"step": 0}, *lines], lines, strict=False):
+        steps[line["epoch"] - 1] += line["step"] - before["step"]
+        seconds[line["epoch"] - 1] += (line["step"] - before["step"]) / line["views_per_second"]
+    epoch = statistics.median(later - earlier for earlier, later in zip(ends, ends[1:], strict=False))  # noqa: RUF007
+    return {
+        "speeds": [count / taken for count, taken in zip(steps, seconds, strict=True)][1:],
+        "setup": ends[0] - began - epoch,
+        "epoch": epoch,
+        "seconds": time.time() - began,
+        "memory": lines[-1].get("gpu_memory_gib"),
+    }
+
+
+if __name__ == "__main__":
+    trials = [
+        trial(Path(sys.argv[1]), options, time.time() if number else psutil.Process().create_time())
+        for number, options in enumerate(json.loads(sys.argv[2]))
+    ]
+    print(json.dumps({**trials[0], "trials": trials}))
