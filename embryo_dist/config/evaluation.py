@@ -22,7 +22,7 @@ class ReportOptions:
 
 @record
 class EvaluateConfig(ReportOptions):
-    runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL]
+    runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL] = ()
     """Finished runs. Several, of one task, are shown side by side."""
     data: Location | None = None
     """The shards to report on. Default: those that the first run trained on."""
@@ -37,7 +37,7 @@ class EvaluateConfig(ReportOptions):
 
 @record
 class PredictConfig(SourceOptions):
-    runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL]
+    runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL] = ()
     """Finished runs, or their model.safetensors. Those of one task form an ensemble; two tasks, a cascade."""
     out: AbsolutePath
     """The table of scores, a .csv file."""

@@ -15,7 +15,7 @@ Statistic = Callable[[Floats], Mapping[str, Floats]]
 
 RESAMPLES = 2000
 WEIGHTS_AT_ONCE = 2_000_000
-TOO_FEW = "an interval needs two patients or more"
+TOO_FEW = "no interval: it rests on one patient"
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,11 @@ def estimate(draws: Floats, patients: int, undefined: str = "there are no embryo
     return Estimate(float(draws[0]), (float(low), float(high)))
 
 
-def estimate_share(draws: Floats, patients: int, undefined: str) -> Estimate:
+def estimate_share(draws: Floats, patients: int, undefined: str, trials: float = np.inf) -> Estimate:
     """A figure in 0..1 with an exact binomial interval, at the sample size that its variance implies.
 
     Percentiles would be too narrow near 1, and would call ten right answers out of ten a certainty.
+    A share of so many `trials` is never taken to be surer than if they were independent.
     """
     plain = estimate(draws, patients, undefined)
     if plain.interval is None:
@@ -67,7 +68,7 @@ def estimate_share(draws: Floats, patients: int, undefined: str) -> Estimate:
     share, variance = float(draws[0]), np.nanvar(draws[1:])
     size: float = patients
     if variance > 1e-15 and 0 < share < 1:
-        size = share * (1 - share) / variance * (ndtri(0.975) / _reach(patients)) ** 2
+        size = min(trials, share * (1 - share) / variance * (ndtri(0.975) / _reach(patients)) ** 2)
     hits, misses = share * size, (1 - share) * size
     low = betaincinv(hits, misses + 1, 0.025) if share > 0 else 0
     high = betaincinv(hits + 1, misses, 0.975) if share < 1 else 1

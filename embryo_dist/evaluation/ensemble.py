@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import pandas as pd
@@ -67,10 +68,10 @@ def combine(cards: list[Card], probabilities: list[Floats]) -> pd.DataFrame:
 
 def _ensemble(cards: list[Card], probabilities: Floats) -> pd.DataFrame:
     """The mean of `probabilities` [models, embryos, classes], called by the mean of the models' rules."""
-    even = np.full(len(cards[0].classes), 1 / len(cards[0].classes))
+    even = (1 / len(cards[0].classes),) * len(cards[0].classes)
     rule = replace(
         cards[0],
-        threshold=np.mean([card.threshold for card in cards]),
+        threshold=fmean(card.threshold for card in cards),
         prevalence=tuple(np.mean([card.prevalence or even for card in cards], axis=0)),
     )
     table = pd.DataFrame(score_columns(rule, probabilities.mean(0)))

@@ -13,7 +13,7 @@ from embryo_dist.evaluation.scores import Indices, Scores, read_scores, score_ro
 from embryo_dist.models.saved import Model, load_model
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards
-from embryo_dist.shards.task import Task
+from embryo_dist.shards.task import Task, refolded
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +42,10 @@ def gather_evidence(run: Run, shards: Shards, split: str = "test") -> Evidence:
     rows = tested_rows(task, split)
     found = features(model.encoder, shards.read, rows, world, symmetric=True)
     test = score_rows(model, task, rows, found)
-    val = read_scores(run, "val") if trained_on(run, shards) else None
+    val = None
+    if trained_on(run, shards):
+        val, trained = read_scores(run, "val"), run.config()
+        task = refolded(task, trained.folds, trained.fold) if trained.folds else task
     return Evidence(
         run, model, task, test, found, val, earlier["calibration"], earlier["trained_with"], split, notes
     )

@@ -97,7 +97,7 @@ def _describe(card: Card) -> dict[str, Any]:
     framing = (
         "the whole image"
         if stored.crop == "none"
-        else "a square window centred on the embryo, as `preprocessing` gives it"
+        else f"a square centred on the embryo, of {stored.window_at(card.hpi):g} of the frame's shorter side"
     )
     return {
         "embryo-dist": __version__,
@@ -123,5 +123,5 @@ def _describe(card: Card) -> dict[str, Any]:
         },
         "output": {"name": "probabilities", "type": "float32", "shape": ["embryos", len(card.classes)]},
         "in_the_graph": "scaling, normalisation, the mean over 8 flips and quarter turns, calibration",
-        "preprocessing": to_values(stored),
+        "preprocessing": to_values(stored) | {"hpi": card.hpi},
     }

@@ -76,23 +76,29 @@ def tsne(scores: Scores, features: Tensor) -> str | None:
     if len(np.unique(points, axis=0)) < FEWEST_MAPPED:
         return None
     points = PCA(min(50, *points.shape), random_state=0).fit_transform(points)
-    places = TSNE(
-        perplexity=min(30, (len(points) - 1) / 3),
-        max_iter=500,
-        method="exact" if len(points) < 150 else "barnes_hut",
-        random_state=0,
-    ).fit_transform(points / points.std())
+    x, y = (
+        TSNE(
+            perplexity=min(30, (len(points) - 1) / 3),
+            max_iter=500,
+            method="exact" if len(points) < 150 else "barnes_hut",
+            random_state=0,
+        )
+        .fit_transform(points / points.std())
+        .T
+    )
 
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
         axes.set_axis_off()
         classes = scores.card.classes
         marks = [
-            axes.scatter(*places[shown.labels == index].T, s=22, alpha=0.85, linewidths=0)
+            axes.scatter(x[shown.labels == index], y[shown.labels == index], s=22, alpha=0.85, linewidths=0)
             for index in reversed(range(len(classes)))
         ]
-        wrong = places[shown.calls != shown.labels]
-        marks.append(axes.scatter(*wrong.T, s=60, facecolors="none", edgecolors="#1d2733", linewidths=0.7))
+        wrong = shown.calls != shown.labels
+        marks.append(
+            axes.scatter(x[wrong], y[wrong], s=60, facecolors="none", edgecolors="#1d2733", linewidths=0.7)
+        )
         figure.legend(marks, [*reversed(classes), "called wrongly"], loc="outside right upper")
 
     return plot(draw, 7.5, 4.4)

@@ -14,7 +14,8 @@ from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Pixels
 
-AT_ONCE = 4
+AT_ONCE = 2
+FLIPS: tuple[list[int], ...] = ([], [-1], [-2], [-2, -1])
 
 
 def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float32]:
@@ -23,9 +24,12 @@ def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float
     for start in range(0, len(pixels), AT_ONCE):
         batch = slice(start, start + AT_ONCE)
         images = as_images(torch.tensor(pixels[batch], device=model.encoder.mean.device))
-        # Strided layers shift a map by up to half a cell. A half turn shifts it the other way.
-        turned = _evidence(model, images.flip(2, 3), classes[batch]).flip(1, 2)
-        heat = (_evidence(model, images, classes[batch]) + turned).relu()
+        # The 8 views that the score averages. Their mean also undoes the shift that strided layers leave.
+        views = torch.cat([side.flip(axes) for side in (images, images.mT) for axes in FLIPS])
+        views = views.contiguous(memory_format=torch.channels_last)
+        each = _evidence(model, views, np.tile(classes[batch], 8)).unflatten(0, (2, 4, -1))
+        upright, transposed = torch.stack([each[:, n].flip(axes) for n, axes in enumerate(FLIPS)]).sum(0)
+        heat = (upright + transposed.mT).relu()
         maps[batch] = (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).cpu().numpy()
     return maps
 
@@ -48,13 +52,18 @@ def _evidence(model: Model, images: Tensor, classes: Indices) -> Tensor:
     """Each pixel's evidence for or against its image's class, [n, size, size]."""
     kept: list[Tensor] = []
 
-    def keep(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+    def keep(_module: nn.Module, _inputs: object, output: object) -> object:
+        if not isinstance(output, Tensor):
+            return output
         kept.append(output.detach().requires_grad_())
         return kept[-1].clone()  # The next layer may work in place.
 
     frozen = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    with _last_spatial_layer(model.encoder).register_forward_hook(keep):
-        logits = torch.func.functional_call(model, frozen, images)
+    for layer in _last_spatial_layers(model.encoder):
+        with layer.register_forward_hook(keep):
+            logits = torch.func.functional_call(model, frozen, images)
+        if kept:
+            break
     margins = logits - logits.mean(1, keepdim=True)
     (gradient,) = torch.autograd.grad(margins[range(len(images)), classes.tolist()].sum(), kept[-1])
     activation, gradient = (_as_grid(model.encoder, tensor) for tensor in (kept[-1].detach(), gradient))
@@ -64,12 +73,13 @@ def _evidence(model: Model, images: Tensor, classes: Indices) -> Tensor:
     return functional.interpolate(heat, images.shape[2:], mode="bilinear")[:, 0]
 
 
-def _last_spatial_layer(encoder: Encoder) -> nn.Module:
-    block = encoder.get_submodule(encoder.block_ends[-1])
+def _last_spatial_layers(encoder: Encoder) -> list[nn.Module]:
+    """Where to look, best first. Some of timm's blocks give several tensors, or are never called whole."""
+    modules, block = dict(encoder.named_modules()), encoder.block_ends[-1]
     # Where only the class token is read out, patches last matter as they enter the last attention.
-    if getattr(encoder.net, "global_pool", None) == "token" and hasattr(block, "norm1"):
-        return block.get_submodule("norm1")
-    return block
+    wanted = [f"{block}.norm1", block] if getattr(encoder.net, "global_pool", None) == "token" else [block]
+    convolutions = [module for module in modules.values() if isinstance(module, nn.Conv2d)]
+    return [modules[name] for name in wanted if name in modules] + convolutions[::-1]
 
 
 def _as_grid(encoder: Encoder, tensor: Tensor) -> Tensor:

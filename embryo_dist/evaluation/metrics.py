@@ -75,8 +75,14 @@ def measure(scores: Scores) -> dict[str, Any]:
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (scores.labels, scores.calls), 1)
     draws, grounds = metric_draws(scores), _grounds(scores)
+    trials = {"accuracy": len(scores)}
+    if len(classes) == 2:
+        (negatives, positives), called = confusion.sum(1), confusion[:, 1].sum()
+        trials |= {"precision": called, "sensitivity": positives, "specificity": negatives}
     estimates = {
-        name: (estimate if name == "brier" else estimate_share)(draws[name], *grounds[name])
+        name: estimate(draws[name], *grounds[name])
+        if name == "brier"
+        else estimate_share(draws[name], *grounds[name], trials.get(name, np.inf))
         for name in TITLES
     }
     return {
@@ -93,7 +99,7 @@ def difference(first: Scores, second: Scores) -> dict[str, Any]:
     """`first`'s metrics minus `second`'s, with paired intervals. Both hold the same samples in one order."""
     ours, theirs, grounds = metric_draws(first), metric_draws(second), _grounds(first)
     return tabulate({
-        name: estimate(ours[name] - theirs[name], grounds[name][0], grounds[name][1]) for name in TITLES
+        name: estimate(ours[name] - theirs[name], *grounds[name]) for name in TITLES
     })  # fmt: skip
 
 

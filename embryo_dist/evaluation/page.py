@@ -11,6 +11,7 @@ import jinja2
 import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -29,7 +30,7 @@ _STYLE = {
     "font.size": 9.5,
     "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
     "text.color": "#1d2733",
-    "axes.prop_cycle": matplotlib.cycler(color=COLOURS),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,

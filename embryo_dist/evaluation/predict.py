@@ -2,8 +2,10 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
@@ -31,34 +33,31 @@ from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
 
 
+class Met(NamedTuple):
+    embryo: str
+    patient: str
+    cycle: str
+    slide: str
+    reason: str
+    """Why it has no score, if it has none."""
+
+
 def predict(config: PredictConfig) -> pd.DataFrame:
     """Write and return a row for each embryo: its score and rank, or the reason why it has none."""
     _check_out(config)
     models = [open_model(path).to(alone().device) for path in config.runs]
     cards = [model.card for model in models]
-    tasks = stages(cards)
+    positives = [cards[members[0]].classes[-1] for members in stages(cards).values()]
     readers: dict[Preprocessing, list[Model]] = defaultdict(list)  # Frames are read once for each.
     for model in models:
         readers[_preprocessing(model.card)].append(model)
 
-    rows: list[dict[str, str]] = []
+    met: list[Met] = []
     scores: dict[Model, dict[str, Floats]] = {}
     for number, (preprocessing, readership) in enumerate(readers.items(), 1):
         pictures = config.gradcam and config.gradcam / (str(number) if len(readers) > 1 else "")
-        scores |= _score(readership, preprocessing, config, pictures, rows)
-    # An embryo that any model could not score keeps that model's reason.
-    embryos = pd.DataFrame(rows, columns=["embryo", "patient", "cycle", "slide", "reason"], dtype=str).fillna(
-        ""
-    )
-    embryos = (
-        embryos.sort_values("reason", kind="stable")
-        .drop_duplicates("embryo", keep="last")
-        .set_index("embryo")
-    )
-    for each in scores.values():  # Models of tiles may cut a slide differently.
-        embryos.loc[~embryos.index.isin(each) & (embryos["reason"] == ""), "reason"] = (
-            "not read by every model"
-        )
+        scores |= _score(readership, preprocessing, config, pictures, met)
+    embryos = _embryos(met, scores.values())
     scored = embryos.index[embryos["reason"] == ""]
     probabilities = [
         np.reshape([scores[model][embryo] for embryo in scored], (-1, len(model.card.classes)))
@@ -67,16 +66,16 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     table = _ranked(embryos, combine(cards, probabilities).set_axis(scored))
     write_table(table, config.out)
 
-    positive = " and ".join(cards[members[0]].classes[-1] for members in tasks.values())
-    say(f"Scored {len(scored)} of {len(table)} embryos; the score is the probability of {positive}.")
+    meaning = " and ".join(positives)
+    say(f"Scored {len(scored)} of {len(table)} embryos; the score is the probability of {meaning}.")
     for reason, count in table["reason"][table["reason"] != ""].value_counts().items():
         say(f"  {count} without a score: {reason}")
-    if "patient" not in table and "cycle" not in table:
+    if scored.empty:
+        say("Check --pattern: it must tell the embryos, planes and times apart as it did for the shards.")
+    elif "patient" not in table and "cycle" not in table:
         say("No patient or cycle is known, so all embryos are ranked together: give --labels or {patient}.")
     if not all(card.calibrated for card in cards):
-        say(
-            "A model had too little validation data to be calibrated: trust the order, not the probabilities."
-        )
+        say("A model had too little validation data for calibration: trust its order, not its probabilities.")
     say(f"Scores: {config.out}")
     return table
 
@@ -98,22 +97,22 @@ def _score(
     preprocessing: Preprocessing,
     config: PredictConfig,
     pictures: Path | None,
-    rows: list[dict[str, str]],
+    met: list[Met],
 ) -> dict[Model, dict[str, Floats]]:
-    """Each model's probabilities for each embryo. Everyone met, scored or not, is added to `rows`."""
+    """Each model's probabilities for each embryo. Everyone met, scored or not, is added to `met`."""
     scores: dict[Model, dict[str, Floats]] = {model: {} for model in models}
     at_once = IMAGES_AT_ONCE[alone().device.type] // 8
     stream = read_samples(config, preprocessing)
     while batch := list(itertools.islice(stream, at_once)):
         for item in batch:
-            known = {"slide": item.slide} if isinstance(item, Sample) else {"reason": item.reason}
-            rows.append({"embryo": item.embryo, "patient": item.patient, "cycle": item.cycle, **known})
+            slide, reason = (item.slide, "") if isinstance(item, Sample) else ("", item.reason)
+            met.append(Met(item.embryo, item.patient, item.cycle, slide, reason))
         if samples := [item for item in batch if isinstance(item, Sample)]:
             names, pixels = (
                 [sample.embryo for sample in samples],
                 np.stack([sample.pixels for sample in samples]),
             )
-            found = [probabilities(model, pixels) for model in models]
+            found = [_probabilities(model, pixels) for model in models]
             for model, each in zip(models, found, strict=True):
                 scores[model].update(zip(names, each, strict=True))
             if pictures:
@@ -122,7 +121,7 @@ def _score(
 
 
 @torch.no_grad()
-def probabilities(model: Model, pixels: Pixels) -> Floats:
+def _probabilities(model: Model, pixels: Pixels) -> Floats:
     images = as_images(torch.as_tensor(pixels, device=model.encoder.mean.device))
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         return logits(model, over_symmetries(model.encoder, images)).softmax(1).numpy()
@@ -141,6 +140,15 @@ def _write_gradcams(
             Image.fromarray(np.hstack([image, *(overlay(image, heat) for heat in heats)])).save(
                 scratch, "PNG"
             )
+
+
+def _embryos(met: list[Met], scored: Iterable[Collection[str]]) -> pd.DataFrame:
+    """A row for each embryo. One that any model could not score keeps that model's reason."""
+    table = pd.DataFrame(met, columns=Met._fields, dtype=str).sort_values("reason", kind="stable")
+    table = table.drop_duplicates("embryo", keep="last").set_index("embryo")
+    for names in scored:  # Models of tiles may cut a slide differently.
+        table.loc[~table.index.isin(names) & (table["reason"] == ""), "reason"] = "not read by every model"
+    return table
 
 
 def _ranked(embryos: pd.DataFrame, scores: pd.DataFrame) -> pd.DataFrame:

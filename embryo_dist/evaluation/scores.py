@@ -101,9 +101,12 @@ def score_rows(model: Model, task: Task, rows: Indices, features: Tensor) -> Sco
 
 def read_scores(run: Run, split: str) -> Scores:
     """A finished run's `val` or `test` scores, from its predictions.csv."""
-    card = load_card(run.model_file)
     table = read_table(run.predictions_file)
-    table = table[table["split"] == split]
+    return scores_in(load_card(run.model_file), table[table["split"] == split])
+
+
+def scores_in(card: Card, table: pd.DataFrame) -> Scores:
+    """The scores in rows that `Scores.table` made."""
     if len(card.classes) == 2:
         score = table["score"].to_numpy(object).astype(float)
         probabilities = np.column_stack([1 - score, score])

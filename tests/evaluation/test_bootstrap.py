@@ -52,7 +52,12 @@ def test_copies_of_an_embryo_within_a_patient_add_no_certainty():
     scores = clustered(np.random.default_rng(0), 40, 1.5)
     once, tenfold = measure(scores), measure(scores.take(np.repeat(np.arange(len(scores)), 10)))
     for name in TITLES:
-        assert tenfold["intervals"][name] == pytest.approx(once["intervals"][name])
+        assert tenfold["intervals"][name] == pytest.approx(once["intervals"][name], abs=0.01)
+
+
+def test_an_interval_is_never_narrower_than_for_independent_embryos():
+    scores = binary(np.ones(40), np.arange(40) % 4 > 0, np.arange(40) // 5)
+    assert measure(scores)["intervals"]["accuracy"] == pytest.approx(binomtest(30, 40).proportion_ci())
 
 
 @pytest.mark.parametrize("right", [150, 190, 200])

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from embryo_dist import EvaluateConfig, UserError, evaluate
+from embryo_dist import EvaluateConfig, TrainConfig, UserError, evaluate, train
 from embryo_dist.cli import main
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.evaluation.checks import check_blind, check_report_options
@@ -32,6 +32,17 @@ def test_its_own_shards_give_the_same_results_again(run):
     assert main(["evaluate", str(run.folder)]) == 0
     assert run.results() == before | {"runs": [str(run.folder)]}
     assert "Against grade" in Page(run.report_file.read_text()).text
+
+
+def test_a_trained_fold_is_reported_again_as_train_reported_it(tmp_path):
+    shards = clinic(tmp_path / "s", count=60, viability=["a", "b", "c"] * 20)
+    quick = {"backbone": "cbr-tiny", "unfreeze": 0, "devices": 1, "wandb": "disabled"}
+    run = Run(tmp_path / "r")
+    results = train(TrainConfig(data=shards, out=run.folder, folds=3, fold=1, **quick))
+    page = run.report_file.read_text()
+    assert results["val"]["embryos"] < 20
+    assert evaluate(EvaluateConfig(runs=[run.folder])) == results
+    assert Page(run.report_file.read_text()).text == Page(page).text
 
 
 def test_another_clinic_is_reported_whole_and_elsewhere(run, tmp_path):

@@ -43,14 +43,16 @@ def test_grad_cam_finds_a_planted_cue(backbone, steps):
 
 @pytest.mark.parametrize(
     "backbone",
-    ["test_resnet", "test_convnext", "test_vit3", pytest.param("vgg11", marks=pytest.mark.slow),
+    ["test_resnet", "test_convnext", "test_vit3", "pit_ti_224", pytest.param("vgg11", marks=pytest.mark.slow),
      pytest.param("swin_tiny_patch4_window7_224", marks=pytest.mark.slow)],
 )  # fmt: skip
 def test_other_families_give_maps(backbone):
     torch.manual_seed(0)
     model = Model(card(backbone=backbone), Encoder(backbone, 3, SIZE))
-    pixels, labels, _ = planted(np.random.default_rng(0), 4)
+    pixels, labels, _ = planted(np.random.default_rng(0), 2)
     maps = grad_cam(model, pixels, labels)
-    assert maps.shape == (4, SIZE, SIZE)
+    assert maps.shape == (2, SIZE, SIZE)
     assert 0 <= maps.min() < maps.max() == 1
+    turned = grad_cam(model, np.rot90(pixels, axes=(1, 2)).copy(), labels)
+    assert turned == pytest.approx(np.rot90(maps, axes=(1, 2)), abs=0.01)
     assert all(parameter.grad is None for parameter in model.parameters())
