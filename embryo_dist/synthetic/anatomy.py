@@ -35,15 +35,16 @@ class Embryo:
 
 
 def develop(fate: Fate, hpi: float, first_radius: float, rng: Generator) -> Embryo:
-    """Only the inner cell mass tells a hollow embryo from a viable one, so brightness, size and the
-    amount of texture, which an untrained encoder can measure, do not give the label away."""
+    """On day 5 a hollow embryo differs from a viable one by little but the inner cell mass. Brightness,
+    size and the amount of texture, which an untrained encoder can measure, then say little of the label."""
     many_cells = rng.random() < 0.5 if fate == "hollow" else fate == "high"
     expansion = 1.0
     if fate == "arrested":
         cells = _cluster(rng.integers(4, 12), rng) + _fragments(rng.integers(25), rng)
     elif hpi < CAVITATION_HPI:
-        cells = _cluster(rng.integers(24, 40) if many_cells else rng.integers(14, 26), rng)
-        cells += _fragments(rng.integers(10, 40) if fate == "hollow" else rng.integers(12), rng)
+        count = rng.integers(8, 20) if fate == "hollow" else rng.integers(18, 30) + 12 * many_cells
+        cells = _cluster(count, rng)
+        cells += _fragments(rng.integers(6, 30) if fate == "hollow" else rng.integers(12), rng)
     else:
         expansion = rng.uniform(1.0, 1.2)
         cells = _trophectoderm(rng.integers(50, 90) if many_cells else rng.integers(20, 40), rng)
@@ -86,12 +87,16 @@ def _inner_mass(radius: float, rng: Generator) -> list[Cell]:
     """A dense ball of cells against the wall."""
     centre = _on_equator(rng) * (0.85 - radius)
     bumps = [Cell(centre + cell.centre * radius, 1.1 * cell.radius * radius) for cell in _cluster(14, rng)]
-    return [Cell(centre, 0.9 * radius, opacity=rng.uniform(1.4, 2.5)), *bumps]
+    return [Cell(centre, 0.9 * radius, opacity=rng.uniform(1.0, 1.9)), *bumps]
 
 
 def _fragments(count: int, rng: Generator) -> list[Cell]:
-    """Scraps of cytoplasm and stray cells."""
-    return [Cell(way * rng.uniform(0.6, 0.88), rng.uniform(0.05, 0.14)) for way in _directions(count, rng)]
+    """Scraps of cytoplasm and stray cells, some dark with decay."""
+    darkest = rng.uniform(0, 7)
+    return [
+        Cell(way * rng.uniform(0.6, 0.88), rng.uniform(0.05, 0.14), opacity=rng.uniform(0, darkest))
+        for way in _directions(count, rng)
+    ]
 
 
 def _on_equator(rng: Generator) -> np.ndarray:

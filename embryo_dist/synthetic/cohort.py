@@ -13,11 +13,11 @@ from embryo_dist.terminal import track
 
 PATTERN = "{embryo}/{hpi}h_F{focal}.jpg"
 TIMES = (90, 115)
-FATES: dict[Fate, float] = {"high": 0.28, "low": 0.27, "hollow": 0.35, "arrested": 0.1}
+FATES: dict[Fate, float] = {"high": 0.28, "low": 0.27, "hollow": 0.37, "arrested": 0.08}
 GRADES: dict[Fate, int] = {"high": 4, "low": 3, "hollow": 2, "arrested": 1}
 EMPTY_WELLS = 0.02
 #  clinic: the angle that its light comes from, and the range of its exposures
-CLINICS = {"A": (-np.pi / 2, (105, 155)), "B": (np.pi, (85, 135))}
+CLINICS = {"A": (-np.pi / 2, (90, 165)), "B": (np.pi, (75, 150))}
 
 
 def simulate(frames: Path, patients: int, seed: int) -> pd.DataFrame:
