@@ -37,18 +37,22 @@ class Embryo:
 def develop(fate: Fate, hpi: float, first_radius: float, rng: Generator) -> Embryo:
     """On day 5 a hollow embryo differs from a viable one by little but the inner cell mass. Brightness,
     size and the amount of texture, which an untrained encoder can measure, then say little of the label."""
+
+    def between(low: int, high: int) -> int:
+        return int(rng.integers(low, high))
+
     many_cells = rng.random() < 0.5 if fate == "hollow" else fate == "high"
     expansion = 1.0
     if fate == "arrested":
-        cells = _cluster(rng.integers(4, 12), rng) + _fragments(rng.integers(25), rng)
+        cells = _cluster(between(4, 12), rng) + _fragments(between(0, 25), rng)
     elif hpi < CAVITATION_HPI:
-        count = rng.integers(8, 20) if fate == "hollow" else rng.integers(18, 30) + 12 * many_cells
+        count = between(8, 20) if fate == "hollow" else between(18, 30) + 12 * many_cells
         cells = _cluster(count, rng)
-        cells += _fragments(rng.integers(6, 30) if fate == "hollow" else rng.integers(12), rng)
+        cells += _fragments(between(6, 30) if fate == "hollow" else between(0, 12), rng)
     else:
         expansion = rng.uniform(1.0, 1.2)
-        cells = _trophectoderm(rng.integers(50, 90) if many_cells else rng.integers(20, 40), rng)
-        cells += _fragments(rng.integers(6, 20) if fate == "hollow" else rng.integers(10), rng)
+        cells = _trophectoderm(between(50, 90) if many_cells else between(20, 40), rng)
+        cells += _fragments(between(6, 20) if fate == "hollow" else between(0, 10), rng)
         if fate != "hollow":
             cells += _inner_mass(rng.uniform(0.36, 0.48) if many_cells else rng.uniform(0.3, 0.42), rng)
     return Embryo(first_radius * expansion, rng.uniform(0.17, 0.25) / expansion**4, cells)

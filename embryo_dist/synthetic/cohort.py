@@ -30,7 +30,8 @@ def simulate(frames: Path, patients: int, seed: int) -> pd.DataFrame:
 
 
 def _treat(patient: str, frames: Path, rng: Generator) -> list[dict[str, object]]:
-    clinic, rows = str(rng.choice(list(CLINICS))), []
+    clinic = str(rng.choice(list(CLINICS)))
+    rows: list[dict[str, object]] = []
     for cycle in (f"{patient}-C{number}" for number in range(1, 3 if rng.random() < 0.25 else 2)):
         for well in range(1, rng.integers(2, 7) + 1):
             embryo = f"{cycle}-W{well}"
