@@ -78,6 +78,8 @@ class Execution:
     """`auto` is bf16 where the hardware has it."""
     compile: Switch = "auto"
     """Compile the encoder. `auto` does on a GPU, when the job is long enough to repay it."""
+    fused: bool = True
+    """On a GPU in bf16 under DDP, train a bottleneck ResNet with our own kernels, which need no compiling."""
     cuda_graph: bool = True
     """On a GPU under DDP, replay the whole step as one CUDA graph."""
     stream: Switch = "auto"

@@ -1,0 +1,88 @@
+"""The network as a chain of units, with an autograd node for each block so that DDP can reduce as it goes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.fused.units import Gradient, Stem, Unit, join
+
+
+def encode(encoder: Encoder, images: Tensor) -> Tensor:
+    """`Encoder.forward` for an encoder that `fits`, in autocast's precision. Images get no gradient."""
+    net, device = encoder.net, images.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else images.dtype
+    with torch.autocast(device, enabled=False):
+        x = torch.empty_like(images, dtype=dtype, memory_format=torch.channels_last)
+        torch.addcmul(-encoder.mean / encoder.std, images, 1 / encoder.std, out=x)
+        blocks = [*net.layer1, *net.layer2, *net.layer3, *net.layer4]
+        features: Tensor = net.forward_head(through([net, *blocks], x))
+    return features
+
+
+def through(blocks: list[nn.Module], x: Tensor) -> Tensor:
+    """Run bottleneck blocks in turn. A whole ResNet among them stands for its stem."""
+    x, before = x.permute(0, 2, 3, 1).contiguous(), None
+    for block, units in zip(blocks, _units(blocks, x), strict=True):
+        parameters = [parameter for unit in units for parameter in unit.parameters]
+        x, before = _Block.apply(x, before, units, block is blocks[-1], *parameters), units[-1]
+    return x.permute(0, 3, 1, 2)
+
+
+def _units(blocks: list[nn.Module], x: Tensor) -> Iterator[list[Unit]]:
+    """One kernel casts all the weights, and one clears all the sums."""
+    layers = [_layers(block) for block in blocks]
+    masters = [conv.weight.detach() for block in layers for _, conv, _, _ in block]
+    weights = [torch.empty_like(master, dtype=x.dtype) for master in masters]
+    torch._foreach_copy_(weights, masters)
+    widest = max(max(master.shape[:2]) for master in masters)
+    shares = zip(weights, x.new_zeros(len(weights), 4, 2 * widest, dtype=torch.float64), strict=True)
+    for block in layers:
+        yield [kind(conv, norm, *next(shares), relu) for kind, conv, norm, relu in block]
+
+
+def _layers(block: Any) -> list[tuple[type[Unit], Any, Any, bool]]:
+    if hasattr(block, "maxpool"):
+        return [(Stem, block.conv1, block.bn1, True)]
+    shortcut = [(Unit, *block.downsample, False)] if block.downsample else []
+    main = (block.conv1, block.bn1), (block.conv2, block.bn2), (block.conv3, block.bn3)
+    return [*shortcut, *((Unit, conv, norm, True) for conv, norm in main)]
+
+
+class _Block(torch.autograd.Function):
+    """What passes back between two of these nodes has already been received by the unit `before`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, before: Unit | None, units: list[Unit], last: bool, *_: Tensor
+    ) -> Tensor:
+        ctx.state = before, units, last
+        if len(units) == 1:
+            return units[0].forward(x)
+        *shortcut, first, second, third = units
+        residual = shortcut[0].forward(x) if shortcut else x
+        # An alias, or the output would own this node, which owns the output.
+        return third.forward(second.forward(first.forward(x)), residual).detach()
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
+        before, units, last = ctx.state
+        del ctx.state
+        if last:
+            g = units[-1].receive(Gradient(g.contiguous()))
+        d_x = None
+        if len(units) == 1:
+            units[0].backward(g)
+        else:
+            *shortcut, first, second, third = units
+            gradient = first.backward(first.receive(second.backward(second.receive(third.backward(g)))))
+            for unit in shortcut:
+                unit.receive_beside(third, g)
+                skipped = unit.backward(g)
+            if ctx.needs_input_grad[0]:
+                skip, stride = (skipped.work_out(), shortcut[0].conv.stride[0]) if shortcut else (g, 1)
+                d_x = gradient.work_out(skip, stride, before)
+        join(g)
+        return d_x, None, None, None, *(found for unit in units for found in (unit.d_weights, *unit.d_norm))

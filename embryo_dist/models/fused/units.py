@@ -1,0 +1,251 @@
+"""A convolution with its BatchNorm and ReLU, forwards and backwards. Maps are [n, height, width, channels].
+
+In the backward pass, whoever uses a unit's output hands it the `Gradient` of that output, not yet worked out.
+`receive` works it out, takes it through the ReLU and sums it for BatchNorm, all in one kernel; `backward`
+then finds the gradients of the parameters, and the `Gradient` of the input.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from triton.language import constexpr
+
+from embryo_dist.distributed.batchnorm import GlobalBatchNorm
+from embryo_dist.models.fused import kernels
+from embryo_dist.models.fused.kernels import run
+
+
+class Gradient(NamedTuple):
+    """`g`, or `g weights`, or with `folded` = (x, feedback, shift), `g weights + x feedback + shift`."""
+
+    g: Tensor
+    weights: Tensor | None = None
+    folded: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def work_out(self, skip: Tensor | None = None, stride: int = 1, receiver: "Unit | None" = None) -> Tensor:
+        g, weights, folded = self
+        depth = 0 if weights is None else len(weights)
+        gate, y, statistics, floor, sums = receiver.reception() if receiver else (None, None, None, 0.0, None)
+        # A gradient that is already in memory is not written again: `denormalise` repeats the ReLU.
+        out = (
+            g
+            if not depth and gate is None
+            else g.new_empty(*g.shape[:3], (g if weights is None else weights).shape[-1])
+        )
+        terms = g, weights, depth, folded, skip, *g.shape[1:3], stride
+        run(
+            kernels.receive,
+            out,
+            *terms,
+            gate,
+            y,
+            statistics,
+            floor,
+            None if out is g else out,
+            sums,
+            depth=depth,
+        )
+        return out
+
+
+class Unit:
+    """Lives for one pass through the network. `weights` are the convolution's, in the maps' precision."""
+
+    def __init__(
+        self, conv: nn.Conv2d, norm: nn.BatchNorm2d, weights: Tensor, zeros: Tensor, relu: bool
+    ) -> None:
+        self.conv, self.norm, self.floor = conv, norm, 0.0 if relu else -math.inf
+        self.weights = weights.flatten(1) if conv.kernel_size == (1, 1) else weights
+        self.y_sums, self.g_sums = zeros[:2, : 2 * conv.out_channels]
+        self.x_sums, self.shift = zeros[2:]
+        self.statistics = norm.weight.new_empty(4, conv.out_channels)
+        self.census = norm.census if isinstance(norm, GlobalBatchNorm) else None
+        self.y: Tensor | None = None
+        """The convolution's output. It is never written if BatchNorm is folded in."""
+        self.gate: Tensor | None = None
+
+    @property
+    def parameters(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.conv.weight, self.norm.weight, self.norm.bias
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.weights.ndim == 2:
+            out = self._forward_pointwise(x, residual)
+        else:
+            self.x, self.y = x, self._convolve(x)
+            if self.norm.training:
+                run(kernels.measure, self.y, self.y, self.y_sums)
+            out = self._normalise(self.y, self.y, residual)
+        self.gate = None if residual is None else out
+        return out
+
+    def reception(self) -> tuple[Tensor | None, Tensor | None, Tensor, float, Tensor]:
+        return self.gate, self.y, self.statistics, self.floor, self.g_sums
+
+    def receive(self, gradient: Gradient, skip: Tensor | None = None, stride: int = 1) -> Tensor:
+        return gradient.work_out(skip, stride, self)
+
+    def receive_beside(self, other: "Unit", g: Tensor) -> None:
+        """A shortcut gets the gradient that the unit to which it is added has received."""
+        if self.y is None:
+            self.g_sums[: g.shape[-1]] = other.g_sums[: g.shape[-1]]
+        else:
+            self.receive(Gradient(g))
+
+    def backward(self, g: Tensor) -> Gradient:
+        if self.y is None:
+            return self._backward_folded(g)
+        self.d_y = torch.empty_like(g)  # Kept until the side stream has been joined.
+        floor = self.floor if self.gate is None else -math.inf
+        run(kernels.denormalise, g, g, self.y, floor, self.d_y, *self._books())
+        self._find_weight_gradient()
+        if self.weights.ndim == 2:
+            return Gradient(self.d_y, self.weights)
+        return Gradient(self._convolve_backward(0).permute(0, 2, 3, 1).contiguous())
+
+    def _forward_pointwise(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        if self.conv.stride != (1, 1):
+            x = x.view(torch.int64)[:, ::2, ::2].contiguous().view(x.dtype)  # Wide elements copy faster.
+        self.x, w, depth = x, self.weights, x.shape[-1]
+        out = x.new_empty(*x.shape[:3], len(w))
+        if self.norm.training and not folds(out.numel() // len(w), depth, len(w)):
+            run(kernels.convolve, out, x, w, depth, out, self.y_sums, None, None, 0.0, depth=depth)
+            self.y = out
+            return self._normalise(out, out, residual)
+        if self.norm.training:
+            with aside(x):
+                run(kernels.measure, x, x, self.x_sums)
+            xx, self.yx = _over_pixels(x, x), self.statistics.new_empty(w.shape)
+            join(x)
+            run(kernels.fold_moments, w, w, self.x_sums, xx, self.yx, self.y_sums)
+        self._normalise(out, out[:0], None)  # Of no pixels, for the statistics alone.
+        run(kernels.convolve, out, x, w, depth, out, None, self.statistics, residual, self.floor, depth=depth)
+        return out
+
+    def _backward_folded(self, g: Tensor) -> Gradient:
+        w, gx = self.weights, _over_pixels(g, self.x)
+        run(kernels.fold_sums, w, w, gx, self.statistics, self.g_sums)
+        self.d_weights = torch.empty_like(self.conv.weight)
+        scaled, sloped = torch.empty_like(w), torch.empty_like(w)
+        outputs = self.d_weights, scaled, sloped, self.shift
+        run(kernels.fold_gradients, w, w, self.x_sums, gx, self.yx, *outputs, *self._books())
+        return Gradient(g, scaled, (self.x, w.T @ sloped, self.shift))
+
+    def _normalise(self, measured: Tensor, y: Tensor, residual: Tensor | None) -> Tensor:
+        norm, out = self.norm, torch.empty_like(y)
+        images = self.census.everywhere if self.census else len(measured)
+        self.count = images * measured.shape[1] * measured.shape[2] if norm.training else 0
+        self.weighted = not self.census or self.census.here > 0
+        if self.census:
+            dist.all_reduce(self.y_sums if self.weighted else self.y_sums.zero_())
+        state = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
+        sums = self.y_sums, self.count, self.statistics
+        run(
+            kernels.normalise,
+            y,
+            y,
+            residual,
+            self.floor,
+            out,
+            *sums,
+            state,
+            *map(constexpr, (norm.eps, norm.momentum)),
+        )
+        return out
+
+    def _books(self) -> tuple[tuple[Tensor, ...], int, int]:
+        everyones = self.g_sums
+        if self.census:
+            dist.all_reduce(everyones := everyones.clone())
+        self.d_norm = torch.empty_like(self.norm.weight), torch.empty_like(self.norm.bias)
+        return (self.statistics, self.g_sums, everyones, *self.d_norm), self.count, int(self.weighted)
+
+    def _find_weight_gradient(self) -> None:
+        like = self.conv.weight
+        with aside(like):
+            if self.weights.ndim == 2:
+                self.d_weights = _over_pixels(self.d_y, self.x).as_strided(like.shape, like.stride())
+            else:
+                self.d_weights = torch.empty_like(like).copy_(self._convolve_backward(1))
+
+    def _convolve(self, x: Tensor) -> Tensor:
+        y = torch.convolution(x.permute(0, 3, 1, 2), self.weights, None, *self._geometry())
+        return y.permute(0, 2, 3, 1).contiguous()
+
+    def _convolve_backward(self, wanted: int) -> Tensor:
+        """The gradient of the input (0) or of the weights (1)."""
+        maps = self.d_y.permute(0, 3, 1, 2), self.x.permute(0, 3, 1, 2)
+        mask = [wanted == 0, wanted == 1, False]
+        found: Tensor = torch.ops.aten.convolution_backward(
+            *maps, self.weights, None, *self._geometry(), mask
+        )[wanted]
+        return found
+
+    def _geometry(self) -> tuple:
+        return self.conv.stride, self.conv.padding, self.conv.dilation, False, (0, 0), self.conv.groups
+
+
+class Stem(Unit):
+    """Also max-pools. BatchNorm and ReLU keep or reverse the order of values, so pooling can come first."""
+
+    def forward(self, x: Tensor, residual: None = None) -> Tensor:  # type: ignore[override]
+        self.x, self.unpooled = x, self._convolve(x)
+        images, height, width, channels = self.unpooled.shape
+        self.y, self.taps = x.new_empty(2, images, (height + 1) // 2, (width + 1) // 2, channels)
+        run(
+            kernels.pool,
+            self.y,
+            self.unpooled,
+            height,
+            width,
+            self.norm.weight,
+            self.y,
+            self.taps,
+            self.y_sums,
+        )
+        return self._normalise(self.unpooled, self.y, None)
+
+    def backward(self, g: Tensor) -> None:  # type: ignore[override]
+        y, self.d_y = self.unpooled, torch.empty_like(self.unpooled)
+        run(kernels.unpool, g, g, self.taps, y, *y.shape[1:3], self.d_y, *self._books())
+        self._find_weight_gradient()
+
+
+def folds(pixels: int, inputs: int, outputs: int) -> bool:
+    """Whether to find the statistics of a 1×1 convolution from its input, and never write its output.
+
+    That saves six passes over the output, and costs some small kernels and products of the weights.
+    """
+    return outputs > inputs and pixels >= 90 * inputs and pixels * outputs >= 2**25
+
+
+def _over_pixels(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀb, in at least single precision."""
+    a, b = a.flatten(0, 2).T, b.flatten(0, 2)
+    return torch.mm(a, b, out_dtype=torch.float32) if a.dtype == torch.bfloat16 else a @ b
+
+
+@contextmanager
+def aside(tensor: Tensor) -> Iterator[None]:
+    """On a GPU, the block's kernels run beside those that follow, until `join`."""
+    side = _side(tensor.device)
+    if side:
+        side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        yield
+
+
+def join(tensor: Tensor) -> None:
+    if side := _side(tensor.device):
+        torch.cuda.current_stream().wait_stream(side)
+
+
+@cache
+def _side(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.Stream(device) if device.type == "cuda" else None
