@@ -83,7 +83,7 @@ def _collective(devices: int) -> Finding:
         lines = list(launch(_sum_ranks, None, devices, grouped=True))
     except (RuntimeError, UserError) as error:
         return Finding("collective", "FAIL", f"{str(error).strip().splitlines()[-1].rstrip('.')}: {mend}")
-    among = "".join(f" among {line['ranks']} rank(s) over {line['backend']}" for line in lines)
+    among = "".join(f" over {line['backend']}, world size {line['ranks']}" for line in lines)
     return Finding("collective", "ok", f"all-reduce{among}")
 
 

@@ -1,5 +1,6 @@
 """Talking to Slurm through its own commands."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -48,31 +49,34 @@ def queue(script: str) -> int:
 
 def follow(job: int, log: Path) -> None:
     """Show the job's log until it ends, through any requeues. Raise JobFailed unless it ended well."""
-    shown, last_state, last_answer = 0, "", time.monotonic()
+    shown, last_state = 0, ""
     while True:
-        try:
-            fields = "--Format=State:30,exit_code:12,Reason:200"
-            state, code, reason = ask("squeue", "--noheader", "--states=all", f"--jobs={job}", fields).split(
-                None, 2
-            )
-            last_answer = time.monotonic()
-        except UserError:  # A busy controller times out now and then.
-            if time.monotonic() - last_answer > LOST_PATIENCE_SECONDS:
-                raise
-            time.sleep(SECONDS_BETWEEN_QUERIES)
-            continue
+        state, code, reason = _status(job)
         shown += _show(log, shown)
         if state in ENDED:
             break
-        if state == "PENDING" != last_state:
-            say(f"Job {job} is waiting{'' if reason == 'None' else f' ({reason})'}.")
+        if state == "PENDING" and last_state != state:
+            say(f"job {job} is waiting{'' if reason == 'None' else f' ({reason})'}")
         last_state = state
         time.sleep(SECONDS_BETWEEN_QUERIES)
     if state != "COMPLETED":
-        status, signal = divmod(int(code), 256)  # As wait(2) gives them.
+        status = os.waitstatus_to_exitcode(int(code))
         raise JobFailed(
-            f"Job {job} ended as {state}: its log is {log}.", 128 + signal if signal else status or 1
+            f"Job {job} ended as {state}: its log is {log}.", 128 - status if status < 0 else status or 1
         )
+
+
+def _status(job: int) -> list[str]:
+    """Its state, wait status and reason. A busy controller times out now and then, so it is asked again."""
+    fields = "--Format=State:30,exit_code:12,Reason:200"
+    deadline = time.monotonic() + LOST_PATIENCE_SECONDS
+    while True:
+        try:
+            return ask("squeue", "--noheader", "--states=all", f"--jobs={job}", fields).split(None, 2)
+        except UserError as error:
+            if "Invalid job id" in str(error) or time.monotonic() > deadline:
+                raise UserError(f"Job {job} can no longer be followed, so see its log. {error}") from None
+            time.sleep(SECONDS_BETWEEN_QUERIES)
 
 
 def _show(log: Path, start: int) -> int:

@@ -44,13 +44,12 @@ def submit(config: SubmitConfig) -> Job:
     logs.mkdir(parents=True, exist_ok=True)
     number = slurm.queue(script)
     log = logs / f"{number}.log"
-    gpus = f"{profile.gpus} GPU(s) on each" if profile.gpus else "no GPU"
-    say(f"Queued job {number} for {profile.nodes or 1} node(s), with {gpus}. Its log is {log}")
+    say(f"queued job {number} (nodes: {profile.nodes or 1}, GPUs on each: {profile.gpus or 0}); log: {log}")
     if config.wait:
         try:
             slurm.follow(number, log)
         except KeyboardInterrupt:
-            say(f"Job {number} carries on: `scancel {number}` ends it.")
+            say(f"job {number} carries on: `scancel {number}` ends it")
             raise
     return Job(script, number, log)
 

@@ -52,9 +52,13 @@ class Scale:
 
 
 def response(
-    name: str, values: Sequence[Any], series: Mapping[str, Sequence[float]], pruned: Sequence[bool]
+    name: str,
+    values: Sequence[Any],
+    series: Mapping[str, Sequence[float]],
+    pruned: Sequence[bool],
+    joined: bool,
 ) -> str:
-    """A dot for each trial, hollow if it was pruned."""
+    """A dot for each trial, hollow if it was pruned. Dots are `joined` only where nothing else varied."""
     scale, hollow = Scale(values), np.array(pruned)
 
     def draw(figure: Figure) -> None:
@@ -63,11 +67,10 @@ def response(
             heights = np.array(scores, float)
             axes.plot(scale.places[~hollow], heights[~hollow], "o", color=colour, alpha=0.85, label=title)
             axes.plot(scale.places[hollow], heights[hollow], "o", color=colour, markerfacecolor="none")
-            if len(set(scale.places)) == len(values) and _ordered(scale):
+            if joined and _ordered(scale):
                 order = scale.places.argsort()
                 axes.plot(scale.places[order], heights[order], color=colour, linewidth=0.8, alpha=0.5)
-        scale.mark(axes, name)
-        figure.legend(loc="outside upper center", ncols=len(series))
+        _label(figure, scale, name)
 
     return plot(draw, 4.4, 3.2)
 
@@ -85,8 +88,7 @@ def curve(
             heights, bars = (np.array(each, float)[order] for each in (means, spreads))
             form = "o-" if _ordered(scale) else "o"
             axes.errorbar(scale.places[order], heights, bars, fmt=form, capsize=3, linewidth=1.2, label=title)
-        scale.mark(axes, name)
-        figure.legend(loc="outside upper center", ncols=len(series))
+        _label(figure, scale, name)
 
     return plot(draw, 5.5, 3.2)
 
@@ -120,6 +122,14 @@ def parallel_coordinates(columns: Mapping[str, Sequence[Any]], scores: Sequence[
         axes.spines[:].set_visible(False)
 
     return plot(draw, 9, 3.6)
+
+
+def _label(figure: Figure, scale: Scale, name: str) -> None:
+    (axes,) = figure.axes
+    scale.mark(axes, name)
+    low, high = axes.get_ylim()
+    axes.set_ylim(top=min(high, 1 + (high - low) / 20))
+    figure.legend(loc="outside upper center", ncols=2)
 
 
 def _ordered(scale: Scale) -> bool:

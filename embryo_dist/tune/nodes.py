@@ -20,6 +20,11 @@ def token_file(out: Path) -> Path:
     return out / ".ray" / "token"
 
 
+def address_for_ray(end: tuple[str, int]) -> str:
+    """Nodes that share a machine meet at 127.0.0.1, which Ray would swap for its route to the internet."""
+    return "127.0.0.2" if end[0] == "127.0.0.1" else end[0]
+
+
 @contextmanager
 def followers() -> Iterator[list[socket.socket]]:
     """On the first node, a line to each of the others."""
@@ -44,7 +49,8 @@ def follow(out: Path) -> None:
     with _call_first_node() as line, stop_request() as stop:
         if not (port := line.makefile().readline().strip()):
             return
-        node = Node(this_machine(), ip=line.getsockname()[0], join=f"{line.getpeername()[0]}:{port}")
+        ours, theirs = address_for_ray(line.getsockname()), address_for_ray(line.getpeername())
+        node = Node(this_machine(), ip=ours, join=f"{theirs}:{port}")
         log = out / f"ray-{os.environ['NODE_RANK']}.log"
         with ray_process(node, token_file(out), log) as ray:
             wait([line, ray])

@@ -16,9 +16,10 @@ from embryo_dist.errors import Interrupted, UserError
 from embryo_dist.terminal import say
 from embryo_dist.training.hardware import VIEWS_THAT_REPAY_COMPILING
 from embryo_dist.training.plan import Plan
-from embryo_dist.tune.nodes import token_file
+from embryo_dist.tune.nodes import address_for_ray, token_file
 from embryo_dist.tune.private_ray import ray_process, this_machine
 from embryo_dist.tune.trial import Experiment, Node, Outcome, Pruning, Share, Trial, divide
+from embryo_dist.tune.words import counted
 
 _HOLDERS = {"a run": "config.yaml", "a sweep": "sweep.json", "a study": "runs.csv", "shards": "manifest.json"}
 
@@ -67,7 +68,7 @@ def run_trials(
     token.touch(mode=0o600)
     token.write_text(secrets.token_hex(32))
     followers = [] if options.ray_address else followers
-    head = Node(this_machine(), ip=followers[0].getsockname()[0] if followers else None)
+    head = Node(this_machine(), ip=address_for_ray(followers[0].getsockname()) if followers else None)
     experiment = Experiment(
         options.ray_address or head,
         1 + len(followers),
@@ -113,7 +114,8 @@ def _converse(
                     follower.sendall(f"{port}\n".encode())
             case Share(gpus=gpus, at_once=at_once):
                 repays = gpus > 0 and views / at_once >= VIEWS_THAT_REPAY_COMPILING
-                say(f"Ray is up on {experiment.nodes} node(s), with room for {at_once} run(s) at once")
+                nodes = counted(experiment.nodes, "node")
+                say(f"Ray is up on {nodes}, with room for {counted(at_once, 'run')}")
             case "free":
                 answer = "end" if stop.is_set() else next(trials, "end") or "wait"
                 ray.send(_compiled(answer) if repays and isinstance(answer, Trial) else answer)

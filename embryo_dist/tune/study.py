@@ -22,6 +22,7 @@ from embryo_dist.tune import nodes
 from embryo_dist.tune.pool import check_start, run_trials, views_a_compilation
 from embryo_dist.tune.study_page import write_tables
 from embryo_dist.tune.trial import Trial
+from embryo_dist.tune.words import counted
 
 ENCODER_TRAINED = "encoder.done"
 """In the folder of a run that only validation tables use, and that therefore has no results.json."""
@@ -128,7 +129,7 @@ def _train(
 
     with (
         closing(run_trials(config, followers, ready(), views_a_compilation(plans, len(waiting)))) as outcomes,
-        Progress("run", len(trials), len(trials) - len(waiting)) as progress,
+        Progress("runs ended", len(trials), len(trials) - len(waiting)) as progress,
     ):
         for outcome in outcomes:
             folder = outcome.trial.config.out
@@ -161,7 +162,7 @@ def _conclude(
     say(f"wrote tables.csv, runs.csv and report.html in {config.out}")
     if causes:
         raise UserError(
-            f"{len(causes)} run(s) failed, as runs.csv lists, and the tables lack them: "
-            "the same command tries them again."
+            f"The tables lack {counted(len(causes), 'run')} that failed, as runs.csv lists: "
+            "the same command tries again."
         )
     return tables

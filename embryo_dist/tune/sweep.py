@@ -24,7 +24,7 @@ from embryo_dist.tune.pool import check_start, run_trials, views_a_compilation
 from embryo_dist.tune.sweep_page import write_sweep_page
 from embryo_dist.tune.trial import Pruning, Trial
 from embryo_dist.tune.validation import reports, validations
-from embryo_dist.tune.words import shown
+from embryo_dist.tune.words import counted, shown
 
 ALWAYS_LISTED = ("temperature", "head", "unfreeze")
 
@@ -84,7 +84,7 @@ def _search(config: SweepConfig, ledger: Ledger, followers: list[socket.socket],
 
     with (
         closing(run_trials(config, followers, trials(), views, pruning)) as outcomes,
-        Progress("trial", total, len(ended)) as progress,
+        Progress("trials ended", total, len(ended)) as progress,
     ):
         for outcome in outcomes:
             number = int(outcome.trial.config.out.name)
@@ -107,7 +107,7 @@ def _announce(config: SweepConfig, total: int) -> None:
         else f"{name} in {', '.join(map(shown, axis))}"
         for name, axis in config.axes.items()
     ]
-    say(f"{config.search} search, {total} trial(s): {'; '.join(spans) or 'nothing varies'}")
+    say(f"{config.search} search, {counted(total, 'trial')}: {'; '.join(spans) or 'nothing varies'}")
     for name in (name.replace("-", "_") for name in config.space):
         if name in config.fixed:
             say(f"{name} is not searched: you gave {flag(name)} {shown(config.fixed[name])}")
@@ -160,6 +160,6 @@ def _conclude(config: SweepConfig, ledger: Ledger, manifest: Manifest) -> pd.Dat
     say(f"best: trial {winner} ({chosen}), validation AUC {table['score'][0]:.3f}")
     say(verdict)
     if failed := sum(table["status"] == "failed"):
-        say(f"{failed} trial(s) failed, as trials.csv lists: the same command tries them again")
+        say(f"{counted(failed, 'trial')} failed, as trials.csv lists: the same command tries again")
     say(f"wrote trials.csv, report.html and best.yaml, for `train --config`, in {config.out}")
     return table

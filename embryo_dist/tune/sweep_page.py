@@ -49,7 +49,10 @@ def write_sweep_page(
         verdict=verdict,
         winner=measure(winner.scores),
         chosen={name: shown(values[numbers[0]][name]) for name in config.axes},
-        responses={name: figures.response(name, each, series, pruned) for name, each in columns.items()},
+        responses={
+            name: figures.response(name, each, series, pruned, joined=len(columns) == 1)
+            for name, each in columns.items()
+        },
         parallel=columns and figures.parallel_coordinates(columns, series["AUC"]),
         heads=[
             (f"{row.head} (trial {row.trial})", measure(validation_scores(ledger.run(row.trial))))
@@ -76,14 +79,10 @@ def _verdict(behind: dict[int, Estimate]) -> str:
     second, found = next(iter(behind.items()))
     if found.interval is None:
         return f"The lead over trial {second} cannot be set against the noise: {found.reason}."
-    close = sum(not each.interval or each.interval[0] <= 0 for each in behind.values())
     low, high = found.interval
-    measured = (
-        f"The lead over trial {second} is {found.value:+.3f} AUC (95% interval {low:+.3f} to {high:+.3f})"
-    )
-    if not close:
-        return f"{measured}, which exceeds the noise of the validation split."
-    standing = "which is within the noise" if low <= 0 else "which exceeds the noise"
+    close = sum(bool(each.interval and each.interval[0] <= 0) for each in behind.values())
     return (
-        f"{measured}, {standing}: {close} of the next {len(behind)} trial(s) cannot be told from the winner."
+        f"The lead over trial {second} is {found.value:+.3f} AUC (95% interval {low:+.3f} to {high:+.3f}), "
+        f"which {'exceeds' if low > 0 else 'is within'} the noise of the validation split. "
+        f"Trials that cannot be told from the winner: {close} of the next {len(behind)}."
     )

@@ -3,11 +3,8 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-import pandas as pd
-
 from embryo_dist.distributed.launch import Line
-from embryo_dist.evaluation.scores import Scores
+from embryo_dist.evaluation.scores import Scores, scores_in
 from embryo_dist.runs import Run
 from embryo_dist.tables import read_table
 from embryo_dist.training.plan import plan
@@ -15,13 +12,7 @@ from embryo_dist.training.plan import plan
 
 def validation_scores(run: Run) -> Scores:
     """The probe's, at the epoch that the run keeps."""
-    card, table = plan(run.config(), ranks=1).card, read_table(run.validation_file)
-    if len(card.classes) == 2:
-        score = table["score"].to_numpy(object).astype(float)
-        probabilities = np.column_stack([1 - score, score])
-    else:
-        probabilities = table[[f"p_{name}" for name in card.classes]].to_numpy(object).astype(float)
-    return Scores(card, table, pd.Index(card.classes).get_indexer(table["label"]), probabilities)
+    return scores_in(plan(run.config(), ranks=1).card, read_table(run.validation_file))
 
 
 def validations(run: Run) -> list[Line]:

@@ -69,7 +69,8 @@ def _reports(trial: Trial) -> Generator[dict[str, Any], None, None]:
     from embryo_dist.training.train import epochs, train
     from embryo_dist.tune.validation import reports
 
-    with closing(epochs(trial.config)) as lines:
-        yield from reports(run, lines)
     if trial.finish:
         train(trial.config)
+    else:
+        with closing(epochs(trial.config)) as lines:
+            yield from reports(run, lines)

@@ -17,7 +17,7 @@ def test_a_working_node_passes_after_a_real_collective(monkeypatch, tmp_path, ca
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     found = {finding.subject: finding for finding in doctor(DoctorConfig(devices=2))}
-    assert found["collective"].detail.startswith("all-reduce among 2 rank(s)")
+    assert found["collective"].detail == "all-reduce over gloo, world size 2"
     assert (found["compiler"].verdict, found["Slurm"].verdict, found["W&B"].verdict) == ("note", "note", "ok")
     assert "--compile never" in found["compiler"].detail
     printed = capfd.readouterr()

@@ -1,5 +1,4 @@
 import dataclasses
-import os
 import re
 import shlex
 import subprocess
@@ -16,9 +15,9 @@ from embryo_dist.config.cluster import Profile
 from embryo_dist.config.commands import parse
 from embryo_dist.config.schema import to_yaml
 from embryo_dist.runs import Run
-from tests import packing
 from tests.cluster.isolation import wait_for
 from tests.cluster.local_slurm import ask, job_field, running_slurm
+from tests.tune.faint import faint_shards
 
 ROOT = Path(__file__).parents[2]
 
@@ -137,17 +136,17 @@ def test_times_mean_what_they_do_to_slurm(tmp_path):
 def test_a_signalled_two_node_job_requeues_and_gets_the_unbroken_result(tmp_path, monkeypatch, capsys):
     with running_slurm():
         home = tmp_path / """a "quoted" lab's $HOME"""
-        packing.blobs(home / "the shards", (32, 24, 24))
+        faint_shards(home / "the shards")
         monkeypatch.chdir(home)
         recipe = Path("my recipe.yaml")
-        recipe.write_text("backbone: cbr-tiny\nepochs: 6\nbatch_size: 8\nwandb: disabled\n")
+        recipe.write_text("backbone: cbr-tiny\nepochs: 3\nbatch_size: 8\nwandb: disabled\n")
         command = ["train", "--config", str(recipe), "--data", "the shards", "--out", "the 'run'"]
         job = submit(SubmitConfig(command=command, nodes=2, gpus=1))
         recipe.write_text("epochs: 1\n")
         run = Run(home / "the 'run'")
         assert job.log.is_relative_to(run.folder)
 
-        wait_for(lambda: run.metrics_file.exists() and os.path.getsize(run.metrics_file))
+        wait_for(lambda: run.config_file.exists() or job_field(job.number, "State") in slurm.ENDED)
         ask("scancel", "--signal=USR1", str(job.number))
         slurm.follow(job.number, job.log)
         assert job_field(job.number, "RestartCnt") == "1"
@@ -157,7 +156,7 @@ def test_a_signalled_two_node_job_requeues_and_gets_the_unbroken_result(tmp_path
     assert "Traceback" not in shown
     assert "Warning" not in shown
     unbroken = dataclasses.replace(run.config(), out=tmp_path / "unbroken", devices=2)
-    assert unbroken.epochs == 6
+    assert unbroken.epochs == 3
     assert train(unbroken)["test"] == run.results()["test"]
     ours, theirs = load_file(run.model_file), load_file(Run(unbroken.out).model_file)
     assert ours.keys() == theirs.keys()

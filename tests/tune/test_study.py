@@ -18,6 +18,7 @@ from embryo_dist.runs import Run
 from embryo_dist.training.train import best_score
 from tests.browser import open_page
 from tests.cluster.isolation import Family, require_isolation
+from tests.tune.faint import faint_shards
 
 PLAN = {
     "backbone": "cbr-tiny",
@@ -47,9 +48,10 @@ PLAN = {
 }
 
 
-def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(blob_shards, tmp_path, capfd):
+def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(tmp_path, tmp_path_factory, capfd):
     require_isolation()
-    config = StudyConfig(**PLAN, data=blob_shards, out=tmp_path)
+    shards = faint_shards(tmp_path_factory.mktemp("shards"))
+    config = StudyConfig(**PLAN, data=shards, out=tmp_path)
     tables = study(config).set_index(["table", "run", "metric"])
     printed = capfd.readouterr()
     assert printed.err == ""
@@ -68,6 +70,7 @@ def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(blob_shards, t
         return roc_auc_score(rows["label"] == "viable", rows["score"])
 
     base, transfer = (np.array([test_auc(run) for run in runs[name]]) for name in ("base", "transfer"))
+    assert transfer.std() > 0
     row = tables.loc["Transfer", "transfer", "auc"]
     assert [row["mean"], row["sd"], row["se"]] == pytest.approx(
         [transfer.mean(), transfer.std(ddof=1), transfer.std(ddof=1) / 2**0.5]
@@ -87,7 +90,7 @@ def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(blob_shards, t
     pd.testing.assert_frame_equal(study(config).set_index(["table", "run", "metric"]), tables)
     assert "all 6 runs are already done" in capfd.readouterr().out
     with pytest.raises(UserError, match="--epochs 1, not 2"):
-        study(StudyConfig(**PLAN | {"epochs": 2}, data=blob_shards, out=tmp_path))
+        study(StudyConfig(**PLAN | {"epochs": 2}, data=shards, out=tmp_path))
 
 
 def test_a_run_that_the_shards_cannot_serve_is_named_before_any_starts(blob_shards, tmp_path):
@@ -140,7 +143,7 @@ def test_on_a_named_cluster_a_failure_stops_only_the_runs_that_depend_on_it(
     }
     with pytest.raises(UserError, match="needs 2 CPU cores"):
         study(StudyConfig(**options, out=tmp_path / "wide", devices=2))
-    with pytest.raises(UserError, match=r"2 run\(s\) failed"):
+    with pytest.raises(UserError, match="2 runs that failed"):
         study(StudyConfig(**options, out=tmp_path))
     listed = pd.read_csv(tmp_path / "runs.csv", index_col="run")
     assert listed["status"].to_dict() == {"broken": "failed", "heir": "failed", "sound": "finished"}

@@ -16,13 +16,15 @@ import pytest
 import yaml
 
 from embryo_dist import SubmitConfig, SweepConfig, UserError, submit, sweep
+from embryo_dist.cluster import slurm
 from embryo_dist.runs import Run
 from embryo_dist.training.train import epochs
 from embryo_dist.tune.validation import validations
 from tests import packing
 from tests.browser import open_page
 from tests.cluster.isolation import Family, require_isolation, wait_for
-from tests.cluster.local_slurm import running_slurm
+from tests.cluster.local_slurm import ask, job_field, running_slurm
+from tests.tune.faint import faint_shards
 
 PROGRAM = [sys.executable, "-m", "embryo_dist"]
 ONE_CORE = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
@@ -75,7 +77,7 @@ def statuses(out):
 
 def test_a_default_sweep_stays_on_the_machine_and_its_best_trains(family, tmp_path, monkeypatch):
     home = tmp_path / "a lab's folder"
-    packing.blobs(home / "shards", (32, 24, 24))
+    faint_shards(home / "shards")
     (scratch := tmp_path / ("long" * 40)).mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.chdir(home)
@@ -99,7 +101,7 @@ def test_a_default_sweep_stays_on_the_machine_and_its_best_trains(family, tmp_pa
     assert "train-000000.tar" in trace
     assert "test-000000.tar" not in trace
     family.assert_gone()
-    assert "room for 1 run(s)" in printed
+    assert "room for 1 run\n" in printed
     assert all(
         re.match("optuna search|Ray is up|trial|best:|The lead|wrote", line) for line in printed.splitlines()
     )
@@ -116,6 +118,7 @@ def test_a_default_sweep_stays_on_the_machine_and_its_best_trains(family, tmp_pa
     table = pd.read_csv(out / "trials.csv")
     runs = [Run(out / folder) for folder in table["run"]]
     assert table["score"].is_monotonic_decreasing
+    assert table["score"].nunique() > 1
     for row, run in zip(table.itertuples(), runs, strict=True):
         config = run.config()
         assert (row.temperature, row.head, str(row.unfreeze)) == (
@@ -193,6 +196,7 @@ def test_a_killed_sweep_resumes_and_a_failed_trial_is_listed(family, blob_shards
     family.assert_gone()
 
 
+@pytest.mark.slow
 def test_a_signalled_sweep_saves_and_its_ray_wants_a_token(family, blob_shards, tmp_path):
     out = tmp_path / "out"
     flags = [
@@ -221,7 +225,7 @@ def test_a_signalled_sweep_saves_and_its_ray_wants_a_token(family, blob_shards, 
             (port,) = {
                 each.laddr.port for each in head.net_connections() if each.status == psutil.CONN_LISTEN
             }
-            ask = f"import ray; print(ray._raylet.GcsClient('127.0.0.1:{port}').get_all_node_info())"
+            call = f"import ray; print(ray._raylet.GcsClient('127.0.0.1:{port}').get_all_node_info())"
             stranger = {
                 **os.environ,
                 "RAY_AUTH_MODE": "disabled",
@@ -229,7 +233,7 @@ def test_a_signalled_sweep_saves_and_its_ray_wants_a_token(family, blob_shards, 
                 "HOME": str(tmp_path),
             }
             refused = subprocess.run(
-                [sys.executable, "-c", ask], env=stranger, capture_output=True, text=True
+                [sys.executable, "-c", call], env=stranger, capture_output=True, text=True
             )
             assert (out / ".ray/token").stat().st_mode & 0o077 == 0
         finally:
@@ -244,6 +248,7 @@ def test_a_signalled_sweep_saves_and_its_ray_wants_a_token(family, blob_shards, 
     family.assert_gone()
 
 
+@pytest.mark.slow
 def test_two_rank_trials_are_pruned_and_leave_no_process(family, tmp_path, capfd):
     if len(os.sched_getaffinity(0)) < 2:
         pytest.skip("needs two cores")
@@ -273,19 +278,20 @@ def test_an_impossible_request_fails_before_ray_starts(blob_shards, tmp_path):
         sweep(SweepConfig(**TINY, data=blob_shards, out=tmp_path / "out", ray_address="auto"))
 
 
-def test_a_sweep_runs_on_two_slurm_nodes(family, blob_shards, tmp_path):
+@pytest.mark.slow
+def test_a_sweep_runs_on_two_slurm_nodes_and_survives_a_requeue(family, blob_shards, tmp_path):
     out = tmp_path / "a 'sweep'"
-    flags = ["--backbone", "cbr-tiny", "--wandb", "disabled", "--epochs", "1", "--trials", "2"]
+    flags = ["--backbone", "cbr-tiny", "--wandb", "disabled", "--epochs", "6", "--trials", "2", "--no-prune"]
+    command = ["sweep", "--data", str(blob_shards), "--out", str(out), *flags]
     with running_slurm():
-        job = submit(
-            SubmitConfig(
-                command=["sweep", "--data", str(blob_shards), "--out", str(out), *flags],
-                nodes=2,
-                cpus=1,
-                wait=True,
-            )
+        job = submit(SubmitConfig(command=command, nodes=2, cpus=1))
+        wait_for(
+            lambda: list(out.glob("trials/*/config.yaml")) or job_field(job.number, "State") in slurm.ENDED
         )
+        ask("scancel", "--signal=USR1", str(job.number))
+        slurm.follow(job.number, job.log)
     family.assert_gone()
-    assert "Ray is up on 2 node(s), with room for 2 run(s) at once" in job.log.read_text()
+    assert job.log.read_text().count("Ray is up on 2 nodes, with room for 2 runs") == 2
     assert statuses(out) == ["finished", "finished"]
+    assert all("resuming from step" in log.read_text() for log in out.glob("trials/*/log.txt"))
     assert not list(out.glob("*ray*"))
