@@ -54,7 +54,8 @@ def demo(config: DemoConfig) -> dict[str, Any]:
                 **{field.name: getattr(config, field.name) for field in fields(TrackingOptions)},
             )
         )
-    predict = ["predict", run, "--images", frames, "--pattern", PATTERN, "--out", config.out / "scores.csv"]
+    source = ["--images", frames, "--pattern", PATTERN, "--labels", labels]
+    predict = ["predict", run, *source, "--out", config.out / "scores.csv"]
     say("These embryos are synthetic, so the figures say nothing about real ones.")
     say(f"To score them from their raw frames: embryo-dist {shlex.join(map(str, predict))}")
     return results
