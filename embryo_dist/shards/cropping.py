@@ -59,10 +59,11 @@ class Cropper:
                 embryo, hpi, "too small to find an embryo in", "use --crop none for ready-made crops"
             )
         found = self._locate(moment, planes[middle])
+        if not (found.present or self.source.keep_empty):
+            well = np.dstack([resize(plane, self.wanted.size) for plane in planes])  # For the contact sheet.
+            return Rejection(embryo, hpi, EMPTY_WELL, "if it is not, give its centre with --centres", well)
         side = round(self.wanted.window_at(hpi) * min(height, width))
         pixels = np.dstack([resize(_window(plane, found, side), self.wanted.size) for plane in planes])
-        if not (found.present or self.source.keep_empty):
-            return Rejection(embryo, hpi, EMPTY_WELL, "if it is not, give its centre with --centres", pixels)
         x, y, confidence = (
             round(float(found.x), 1),
             round(float(found.y), 1),

@@ -11,7 +11,9 @@ from embryo_dist.errors import UserError
 from embryo_dist.shards import stores, writing
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.shards.verify import verify_shards
+from embryo_dist.training.train import train
 from tests.shards.exports import build, clinic, stack
+from tests.training.stepping import tiny
 
 TAR = "train-000000.tar"
 
@@ -132,6 +134,15 @@ def test_a_store_gives_the_same_samples_within_any_cache(url, original, tmp_path
     cached = sum(file.stat().st_size for file in tmp_path.glob("cache/shards/*.tar"))
     assert min(limit, 1) <= cached <= limit
     assert shards.rejected().empty
+
+
+def test_a_run_streamed_from_a_store_equals_a_resident_one(s3, blob_shards, tmp_path, monkeypatch):
+    monkeypatch.setenv("EMBRYO_DIST_CACHE", str(tmp_path / "cache"))
+    s3.pipe({f"clinic/blobs/{file.name}": file.read_bytes() for file in blob_shards.iterdir()})
+    train(tiny("s3://clinic/blobs", tmp_path / "streamed", epochs=1, stream="always"))
+    train(tiny(blob_shards, tmp_path / "resident", epochs=1, stream="never"))
+    streamed, resident = (tmp_path / name / "predictions.csv" for name in ("streamed", "resident"))
+    assert streamed.read_text() == resident.read_text()
 
 
 def test_another_sets_shards_make_room_once_idle(url, tmp_path, monkeypatch):

@@ -9,16 +9,19 @@ import pytest
 import safetensors.torch
 import torch
 
+from embryo_dist import PredictConfig, predict, train
 from embryo_dist.config.detector import DetectorConfig
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.errors import Interrupted, UserError
 from embryo_dist.shards.build import build_shards
 from embryo_dist.shards.detector import load_detector, thumbnail
+from embryo_dist.tables import read_table
 from embryo_dist.training import detector
 from embryo_dist.training.detector import detection_loss, train_detector
 from embryo_dist.training.detector_examples import Example, find_examples
 from embryo_dist.training.detector_views import make_pipeline, make_view
 from tests.shards import wells
+from tests.training.stepping import tiny
 
 
 def save(folder, frames, empty=()):
@@ -77,6 +80,21 @@ def test_a_build_crops_where_the_detector_says(trained, images, marked, tmp_path
     assert set(shards.samples["embryo"]) == {one.name.removesuffix(".png") for one in marked}
     row, found = shards.samples.set_index("embryo").loc["e0"], load_detector(trained)(marked[0].frame)
     assert (float(row["x"]), float(row["y"])) == pytest.approx((found.x, found.y), abs=0.5)
+
+
+def test_prediction_crops_with_the_same_detector(trained, images, marked, tmp_path):
+    rows = [f"{one.name.removesuffix('.png')},{number % 2}" for number, one in enumerate(marked)]
+    (tmp_path / "labels.csv").write_text("\n".join(["embryo,viability", *rows]))
+    source = {"images": images, "labels": tmp_path / "labels.csv", "detector": trained}
+    build_shards(BuildConfig(**source, out=tmp_path / "shards", group_by="embryo", size=32))
+    train(tiny(tmp_path / "shards", tmp_path / "run", unfreeze=0))
+    config = PredictConfig(runs=(tmp_path / "run",), out=tmp_path / "scores.csv", **source)
+    expected = read_table(tmp_path / "run" / "predictions.csv").set_index("embryo")["score"].astype(float)
+    assert list(predict(config).set_index("embryo")["score"][expected.index]) == pytest.approx(
+        list(expected), abs=1e-3
+    )
+    with pytest.raises(UserError, match="give that one with --detector"):
+        predict(replace(config, detector=None))
 
 
 @pytest.mark.slow

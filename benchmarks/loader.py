@@ -1,0 +1,63 @@
+"""What streaming costs the host: views for each second of one core, beside the stock loader.
+
+python benchmarks/loader.py
+"""
+
+import itertools
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import cv2
+import psutil
+import stock
+import torch
+import webdataset
+from workload import prepare
+
+from embryo_dist.distributed.world import World
+from embryo_dist.shards.reading import open_shards
+from embryo_dist.shards.task import choose_task
+from embryo_dist.training.augment import augment, draw_paya
+from embryo_dist.training.batches import Batches
+from embryo_dist.training.schedule import Schedule
+from embryo_dist.training.store import Streamed
+
+BATCH, SAMPLES = 16, 1024
+
+
+def show(name: str, batches: Iterator[object], steps: int) -> None:
+    """Three stretches, the first of which is warm-up."""
+    marks = []
+    for _ in range(3):
+        for _ in itertools.islice(batches, steps):
+            pass
+        marks.append((time.process_time(), psutil.Process().memory_info().rss / 2**20))
+    (began, first), _, (ended, last) = marks
+    print(f"| {name} | {2 * 2 * BATCH * steps / (ended - began):,.0f} | {last - first:+.0f} |")
+
+
+def main(folder: Path) -> None:
+    prepare(folder, {"train": SAMPLES, "val": 2, "test": 2})
+    cv2.setNumThreads(0)
+    torch.set_num_threads(1)
+    print("\n| | views a CPU-second | growth of memory, MiB |\n|---|---|---|")
+    tars = sorted(map(str, folder.glob("stock-*.tar")))
+    stream = webdataset.WebDataset(tars, resampled=True, shardshuffle=False).shuffle(200).map(stock.views)
+    show("stock", iter(torch.utils.data.DataLoader(stream, BATCH)), 64)
+
+    task, world = choose_task(open_shards(folder / "shards"), None, None, None), World(torch.device("cpu"))
+    rows, schedule = task.rows("train"), Schedule(SAMPLES, BATCH, BATCH, 100, 0, world)
+    batches = Batches(schedule, Streamed(task.shards, world.device), rows, task.labels(rows), 2, draw_paya)
+    show("ours, as it feeds a GPU, which augments", batches(range(schedule.steps)), 2000)
+    show(
+        "ours, augmenting on the CPU too",
+        (augment(*batch[:2]) for batch in batches(range(schedule.steps))),
+        32,
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
