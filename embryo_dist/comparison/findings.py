@@ -18,8 +18,8 @@ def sensitivity_findings(sensitivity: pd.DataFrame) -> list[str]:
             largest = agreeing.loc[agreeing["median_difference"].abs().idxmax()]
             sentences.append(
                 f"{title}: {more} is more sensitive than {less} at {len(agreeing)} of {len(tests)} "
-                f"strengths. At {largest.strength:g}, A's score moves by {largest.median_change_a:.3f} and "
-                f"B's by {largest.median_change_b:.3f} (corrected p = {largest.p_holm:.2g})."
+                f"strengths. At {largest.strength:g}, A's prediction moves by {largest.median_change_a:.3f} "
+                f"and B's by {largest.median_change_b:.3f} (corrected p = {largest.p_holm:.2g})."
             )
         if found.empty:
             sentences.append(f"{title}: no difference is shown at any strength.")

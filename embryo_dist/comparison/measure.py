@@ -28,8 +28,8 @@ class Measurements:
     changes: pd.DataFrame
     """A row for each sample and perturbation, with `change_a` and `change_b`."""
     svcca: pd.DataFrame
-    score_spreads: tuple[float, ...]
-    """The standard deviation of each model's score over the unperturbed images."""
+    spreads: tuple[float, ...]
+    """How much each model's predictions vary unperturbed: with two classes, the score's deviation."""
 
 
 @torch.no_grad()
@@ -53,7 +53,7 @@ def measure(
     depth = max(len(a.block_ends), len(b.block_ends))
     sums: dict[tuple[int, str], LayerPair] = defaultdict(LayerPair)
     changes = torch.empty(len(perturbations), len(rows), 2, dtype=torch.float64)
-    scores = torch.empty(len(rows), 2)
+    probabilities = torch.empty(len(rows), 2, len(models[0].card.classes))
 
     at_once = IMAGES_AT_ONCE[device.type]
     with (
@@ -71,7 +71,7 @@ def measure(
                     sums[layer, pair].add(*(layers[one][_block(one, layer, depth)] for one in encoders))
 
             logits = [model.classifier(features[model.encoder]) for model in models]
-            scores[batch] = torch.stack([each.softmax(1)[:, -1] for each in logits], 1)
+            probabilities[batch] = torch.stack(logits, 1).softmax(2)
             for index, perturb in enumerate(perturbations):
                 perturbed = perturb(images)
                 moved = [
@@ -97,7 +97,8 @@ def measure(
         for (layer, pair), summed in sums.items()
         for name, similarity in zip((pair, f"{pair}, shuffled"), summed.similarities(), strict=True)
     )
-    return Measurements(change_table, svcca_table, tuple(scores.std(0).tolist()))
+    spreads = (probabilities.var(0).sum(1) / 2).sqrt()
+    return Measurements(change_table, svcca_table, tuple(spreads.tolist()))
 
 
 def activations(encoder: Encoder, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:

@@ -37,7 +37,7 @@ def write_comparison(
         Path(__file__).with_name("comparison.html"),
         path,
         config=config,
-        models=list(zip("AB", config.runs, cards, measured.score_spreads, strict=True)),
+        models=list(zip("AB", config.runs, cards, measured.spreads, strict=True)),
         synthetic=shards.manifest.synthetic,
         stack=any(how.name.startswith("plane") for how in grid),
         selection=selection,
@@ -93,7 +93,7 @@ def _draw_differences(figure: Figure, patients: pd.DataFrame, sensitivity: pd.Da
                 flierprops={"marker": ".", "markersize": 3, "markeredgecolor": colour},
             )
         axes.set(title=str(name).capitalize(), xlabel="Strength")
-    panels[0].set_ylabel("← B moves more      A moves more →")
+    panels[0].set_ylabel("← B moves more | A moves more →")
 
 
 def _draw_similarities(figure: Figure, svcca: pd.DataFrame) -> None:

@@ -38,11 +38,12 @@ def compare(config: CompareConfig) -> Comparison:
     record, record_file = _record(config, runs, shards), config.out / "config.yaml"
     page = config.out / "report.html"
     with locked(config.out):
-        if record_file.exists() and record_file.read_text() != record:
+        done = record_file.exists() and record_file.read_text() == record
+        if not done and (record_file.exists() or page.exists()):
             raise UserError(
                 f"{config.out} holds the work of other options, models or shards: choose another --out."
             )
-        if record_file.exists():
+        if done:
             say("This comparison is done.")
         else:
             _compare(config, runs, shards, page)
