@@ -1,5 +1,6 @@
 """The sbatch script of a job. It holds all that the job needs, so that later edits cannot reach it."""
 
+import os
 import re
 import shlex
 import sys
@@ -105,8 +106,8 @@ def _mounts(options: object, profile: Profile) -> Iterator[str]:
         if isinstance(value, str) and value.startswith("/")
     ]
     cache = [HF_HUB_CACHE] if Path(HF_HUB_CACHE).is_dir() else []
-    for path in map(Path, [Path.cwd(), *cache, *values, *(profile.mounts or ())]):
-        path = path.absolute()
+    for named in [os.getcwd(), *cache, *values, *(profile.mounts or ())]:
+        path = Path(named).absolute()
         made = isinstance(options, TrainConfig) and path == options.out
         folder = str(path if made else next(place for place in (path, *path.parents) if place.is_dir()))
         if re.search("[,:]", folder):

@@ -81,9 +81,14 @@ class ManyRuns(TrainConfig):
 
 @record
 class Range:
-    low: float
-    high: float
+    low: int | float
+    high: int | float
+    """Integers if the option is one."""
     log: bool = False
+
+    @property
+    def size(self) -> float:
+        return self.high - self.low + 1 if isinstance(self.low, int) else math.inf
 
 
 @record
@@ -113,7 +118,7 @@ class SweepConfig(ManyRuns):
     @property
     def size(self) -> float:
         """How many points the space has."""
-        return math.prod(math.inf if isinstance(axis, Range) else len(axis) for axis in self.axes.values())
+        return math.prod(axis.size if isinstance(axis, Range) else len(axis) for axis in self.axes.values())
 
     @property
     def count(self) -> int:
@@ -122,7 +127,8 @@ class SweepConfig(ManyRuns):
 
     def _check(self) -> None:
         super()._check()
-        if self.search == "grid" and self.size > MOST_TRIALS:
+        ranges = any(isinstance(axis, Range) for axis in self.axes.values())
+        if self.search == "grid" and (ranges or self.size > MOST_TRIALS):
             raise UserError(
                 f"A grid takes lists of values, and {MOST_TRIALS} combinations at most: "
                 "shorten it, or use --search random."
@@ -143,11 +149,11 @@ class SweepConfig(ManyRuns):
             checked = [self._checked(name, value) for value in values]
             return tuple({repr(value): value for value in checked}.values())
         if isinstance(values, dict) and {"low", "high"} <= set(values):
-            span = from_values(Range, values)
-            low = self._checked(name, values["low"])
-            self._checked(name, values["high"])
-            if isinstance(low, int | float) and span.low < span.high and (span.low > 0 or not span.log):
-                return span
+            ends = {end: self._checked(name, values[end]) for end in ("low", "high")}
+            if all(type(end) in (int, float) for end in ends.values()):
+                span = from_values(Range, values | ends)
+                if span.low < span.high and (span.low > 0 or not span.log):
+                    return span
         raise UserError(
             f"In `space`, {name} should be a list of values, or numbers {{low: A, high: B}} with A below B "
             "(and above 0 with `log: true`)."

@@ -26,7 +26,7 @@ class Scale:
         self.distinct = sorted(
             distinct, key=lambda value: (0, value) if type(value) in (int, float) else (1, 0)
         )
-        self.log = self.numeric and 0 < 10 * min(values) <= max(values)
+        self.log = self.numeric and 0 < 5 * min(values) <= max(values)
         names = [shown(value) for value in self.distinct]
         self.places = np.array(
             values if self.numeric else [names.index(shown(value)) for value in values], float

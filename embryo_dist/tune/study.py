@@ -79,7 +79,7 @@ def _trials(config: StudyConfig) -> dict[tuple[str, int], Trial]:
         for name in config.kept
         if name in listed["test"] | parents or name not in listed["val"]
     }
-    group = config.wandb_group or f"study-{hashlib.sha256(repr(config.kept).encode()).hexdigest()[:8]}"
+    group = config.wandb_group or f"study-{hashlib.sha256(bytes(config.out)).hexdigest()[:8]}"
 
     def folder(name: str, seed: int) -> Path:
         return config.out / "runs" / first_named[name] / f"seed-{seed}"

@@ -38,7 +38,8 @@ def write_sweep_page(
     kept = [[line for line in validations(ledger.run(number)) if line["kept"]][-1] for number in numbers]
     series = {"AUC": scored["score"].tolist(), "Accuracy": [line["val_accuracy"] for line in kept]}
     pruned = (scored["status"] == "pruned").tolist()
-    verdict = _verdict(behind)
+    names = {number: f"{'pruned ' * cut}trial {number}" for number, cut in zip(numbers, pruned, strict=True)}
+    verdict = _verdict({names[number]: found for number, found in behind.items()})
     write_page(
         Path(__file__).with_name("sweep.html"),
         config.out / "report.html",
@@ -55,7 +56,7 @@ def write_sweep_page(
         },
         parallel=columns and figures.parallel_coordinates(columns, series["AUC"]),
         heads=[
-            (f"{row.head} (trial {row.trial})", measure(validation_scores(ledger.run(row.trial))))
+            (f"{row.head} ({names[row.trial]})", measure(validation_scores(ledger.run(row.trial))))
             for row in scored.drop_duplicates("head").itertuples()
             if "head" in config.axes
         ],
@@ -72,17 +73,17 @@ def write_sweep_page(
     return verdict
 
 
-def _verdict(behind: dict[int, Estimate]) -> str:
+def _verdict(behind: dict[str, Estimate]) -> str:
     """`behind` holds the winner's lead over the next trials, the runner-up first."""
     if not behind:
         return "Only one trial has a score, so there is no lead to judge."
     second, found = next(iter(behind.items()))
     if found.interval is None:
-        return f"The lead over trial {second} cannot be set against the noise: {found.reason}."
+        return f"The lead over {second} cannot be set against the noise: {found.reason}."
     low, high = found.interval
     close = sum(bool(each.interval and each.interval[0] <= 0) for each in behind.values())
     return (
-        f"The lead over trial {second} is {found.value:+.3f} AUC (95% interval {low:+.3f} to {high:+.3f}), "
+        f"The lead over {second} is {found.value:+.3f} AUC (95% interval {low:+.3f} to {high:+.3f}), "
         f"which {'exceeds' if low > 0 else 'is within'} the noise of the validation split. "
         f"Trials that cannot be told from the winner: {close} of the next {len(behind)}."
     )

@@ -136,6 +136,13 @@ def test_optuna_closes_in_on_the_best_where_random_search_does_not():
     assert search(search="random", space=space, trials=5) == drawn["random"][:5]
 
 
+def test_the_first_trials_cover_every_axis():
+    first = search(trials=8)
+    assert sorted(int(8 * math.log(each["temperature"] / 0.02, 50)) for each in first) == list(range(8))
+    assert [len({each[name] for each in first}) for name in ("head", "unfreeze")] == [3, 4]
+    assert sorted(each["epochs"] for each in search(space={"epochs": {"low": 1, "high": 3}})) == [1, 2, 3]
+
+
 def test_devices_are_divided_between_runs():
     dgx = Machine(cpus=96, gpus=8)
     assert divide([dgx], 1, 1) == Share(cpus=12, gpus=1, at_once=8)
