@@ -25,8 +25,8 @@ class Selection:
 
 def select(runs: Sequence[Run], cards: Sequence[Card], shards: Shards, config: CompareConfig) -> Selection:
     _check_one_task(runs, cards)
-    (task, notes), (_, more_notes) = (matching_task(card, shards) for card in cards)
-    notes = list(dict.fromkeys([*notes, *more_notes]))
+    (task, a_notes), (_, b_notes) = (matching_task(card, shards) for card in cards)
+    notes = list(dict.fromkeys([*a_notes, *b_notes]))
     samples = shards.samples[shards.samples["split"].isin(config.splits)]  # Labels are not needed.
     if task.hpi is not None:
         samples = samples[samples["hpi"] == task.hpi]

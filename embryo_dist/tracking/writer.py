@@ -97,7 +97,7 @@ def cause(error: Exception) -> str:
 def _open(start: Message, folder: Path, reachable: bool) -> Any:
     import wandb
 
-    def init(**how: object) -> Any:
+    def init(**how: Any) -> Any:
         return wandb.init(
             dir=folder,
             config=start["options"],
