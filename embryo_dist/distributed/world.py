@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -87,7 +87,8 @@ def joined() -> Iterator[World]:
                 backend, store, PATIENCE, size, rank, device_id=device if on_gpu else None
             )
             atexit.register(_leave)
-        yield World(device, rank, size, dist.new_group(backend="gloo", timeout=PATIENCE), stop)
+        hosts = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
+        yield World(device, rank, size, hosts, stop)
 
 
 def _leave() -> None:

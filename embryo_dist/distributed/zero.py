@@ -23,7 +23,7 @@ class ZeRO:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self._network, self._deepspeed = network, deepspeed
         self._engine, *_ = deepspeed.initialize(
-            model=network.to(memory_format=torch.contiguous_format),  # type: ignore[call-overload]
+            model=network.to(memory_format=torch.contiguous_format),
             optimizer=optimizer,
             config={
                 "train_micro_batch_size_per_gpu": 1,  # Only DeepSpeed's own loader and timer read it.

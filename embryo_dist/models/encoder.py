@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -22,7 +23,7 @@ class Encoder(nn.Module):
     def __init__(self, backbone: str, channels: int, size: int, weights: Path | None = None) -> None:
         super().__init__()
         self.backbone = backbone
-        self.net = (
+        self.net: Any = (
             cbr.CBR(backbone, channels)
             if backbone in cbr.SHAPES
             else _timm(backbone, channels, size, weights)
