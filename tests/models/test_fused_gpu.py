@@ -10,7 +10,7 @@ from embryo_dist.models.encoder import Encoder
 
 pytestmark = pytest.mark.gpu
 
-# Each case ends a chain of two blocks, so that what one hands back to the other is covered: (blocks, planes, side).
+# Blocks, and the planes and side of their input. Two blocks cover what one hands back to the other.
 CHAINS = {
     "stem": ([""], 3, 224),
     "stem and layer1": (["", "layer1.0"], 5, 75),

@@ -13,7 +13,7 @@ _PARTS = (Bottleneck, nn.Sequential, nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.Iden
 
 def fits(encoder: Encoder) -> bool:
     """Whether this is a plain ResNet, Wide ResNet or ResNeXt of bottleneck blocks."""
-    net = encoder.net
+    net: ResNet = encoder.net
     if type(net) is not ResNet or (type(net.conv1), type(net.maxpool)) != (nn.Conv2d, nn.MaxPool2d):
         return False
     blocks = [*net.layer1, *net.layer2, *net.layer3, *net.layer4]
@@ -21,5 +21,9 @@ def fits(encoder: Encoder) -> bool:
     return (
         all(type(part) in _PARTS for part in parts)
         and all(part.out_channels % 64 == 0 for part in parts if isinstance(part, nn.Conv2d))
-        and all(type(block) is Bottleneck and len(block.downsample or "12") == 2 for block in blocks)
+        and all(_is_pointwise(block.downsample[0]) for block in blocks if block.downsample)
     )
+
+
+def _is_pointwise(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv2d) and module.kernel_size == (1, 1)

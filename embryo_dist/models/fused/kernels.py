@@ -173,7 +173,7 @@ def receive(
 
 @triton.jit
 def _slopes(books, count, weighted, n, N, keeps_books):
-    """BatchNorm's input has the gradient `scale (g - drift) + slope (y - mean)`. Its parameters' are stored."""
+    """The gradient of y is `scale (g - drift) + slope (y - mean)`. Those of BatchNorm are stored."""
     Statistics, Sums, AllRanksSums, DWeight, DBias = books
     mean, inverse_spread = tl.load(Statistics + n), tl.load(Statistics + N + n)
     scale = tl.load(Statistics + 2 * N + n)
@@ -259,7 +259,7 @@ def unpool(G, Taps, Y, height, width, Out, books, count, weighted, M, N, BM, BN,
         tl.store(Out + at, _through_norm(g, tl.load(Y + at, inside), slopes), inside)
 
 
-# The kernels of a folded BatchNorm take tiles of the weights W: a row for each output, a column for each input.
+# The kernels of a folded BatchNorm take tiles of the weights W, which are [outputs, inputs].
 
 
 @kernel

@@ -12,7 +12,8 @@ from embryo_dist.models.fused.units import Gradient, Stem, Unit, join
 
 def encode(encoder: Encoder, images: Tensor) -> Tensor:
     """`Encoder.forward` for an encoder that `fits`, in autocast's precision. Images get no gradient."""
-    net, device = encoder.net, images.device.type
+    net: Any = encoder.net
+    device = images.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else images.dtype
     with torch.autocast(device, enabled=False):
         x = torch.empty_like(images, dtype=dtype, memory_format=torch.channels_last)
@@ -46,7 +47,7 @@ def _units(blocks: list[nn.Module], x: Tensor) -> Iterator[list[Unit]]:
 def _layers(block: Any) -> list[tuple[type[Unit], Any, Any, bool]]:
     if hasattr(block, "maxpool"):
         return [(Stem, block.conv1, block.bn1, True)]
-    shortcut = [(Unit, *block.downsample, False)] if block.downsample else []
+    shortcut = [(Unit, block.downsample[0], block.downsample[1], False)] if block.downsample else []
     main = (block.conv1, block.bn1), (block.conv2, block.bn2), (block.conv3, block.bn3)
     return [*shortcut, *((Unit, conv, norm, True) for conv, norm in main)]
 
