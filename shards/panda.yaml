@@ -1,4 +1,4 @@
-# The PANDA prostate biopsies (Bulten et al.), as tiles. Needs: pip install 'embryo-dist[slides]'.
+# The PANDA prostate biopsies (Bulten et al.), as tiles. Needs the `slides` extra.
 #   embryo-dist shards build --config shards/panda.yaml --images panda --labels panda/train.csv --out tiles
 # Each tile gets its slide's isup_grade and gleason_score, and `mask` (benign or cancer) from the mask.
 pattern: "train_images/{embryo}.tiff"

@@ -18,7 +18,7 @@ def dashboard(config: DashboardConfig) -> dict[str, str]:
     try:
         sections = _sections()
     except ImportError:
-        raise UserError("`dashboard` needs wandb-workspaces: pip install 'embryo-dist[dashboard]'.") from None
+        raise UserError("`dashboard` needs wandb-workspaces: install the `dashboard` extra.") from None
     places = {}
     if config.out is None:
         places = _save(sections, config)

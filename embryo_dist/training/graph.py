@@ -1,5 +1,6 @@
 """Replay a whole step as one CUDA graph: at small batches, launching kernels costs more than running them."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
@@ -29,6 +30,7 @@ class Replay:
     def __init__(self, step: Step, optimizer: torch.optim.Optimizer) -> None:
         self._step, self._optimizer = step, optimizer
         self._until_capture = 12 if dist.is_initialized() else 3
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, batch: Batch) -> Tensor:

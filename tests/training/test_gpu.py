@@ -5,9 +5,23 @@ from dataclasses import replace
 import pytest
 import torch
 
-from embryo_dist import UserError, train
+from embryo_dist import (
+    CompareConfig,
+    DemoConfig,
+    EvaluateConfig,
+    PredictConfig,
+    UserError,
+    compare,
+    demo,
+    evaluate,
+    predict,
+    train,
+)
+from embryo_dist.cli import main
 from embryo_dist.distributed.world import alone
 from embryo_dist.runs import Run
+from embryo_dist.synthetic.cohort import PATTERN
+from embryo_dist.tables import read_table
 from embryo_dist.training.losses import supcon
 from embryo_dist.training.train import epochs
 from tests import packing
@@ -100,3 +114,19 @@ def test_running_out_of_memory_names_the_option_that_mends_it(tmp_path):
         assert len(list(epochs(replace(config, out=tmp_path / "chunked", chunk_size=32)))) == 1
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_the_other_commands_run_on_a_gpu(tmp_path):
+    demo(DemoConfig(out=tmp_path, patients=80, epochs=2, wandb="disabled"))
+    run, frames = Run(tmp_path / "run"), {"images": tmp_path / "frames", "pattern": PATTERN}
+    scores = predict(
+        PredictConfig(runs=(run.folder,), out=tmp_path / "scores.csv", gradcam=tmp_path / "maps", **frames)
+    )
+    expected = read_table(run.predictions_file).set_index("embryo")["score"].astype(float)
+    assert list(scores.set_index("embryo")["score"][expected.index]) == pytest.approx(
+        list(expected), abs=1e-3
+    )
+    assert evaluate(EvaluateConfig(runs=(run.folder,)))["test"]["auc"] == run.results()["test"]["auc"]
+    compare(CompareConfig(runs=(run.folder, run.folder), out=tmp_path / "compared", texture_window=7))
+    assert not read_table(tmp_path / "compared" / "sensitivity.csv")["median_difference"].astype(float).any()
+    assert main(["doctor"]) == 0

@@ -111,3 +111,9 @@ def test_cached_gradients_equal_uncached_ones_without_batch_statistics(sgd):
             for size in (None, 3)
         )
     torch.testing.assert_close(cached, uncached, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.slow
+def test_a_compiled_encoder_keeps_global_statistics(sgd, tmp_path):
+    cases = {how: (sgd(how, batch_size=7, compile=how), 2, torch.float32) for how in ("always", "never")}
+    torch.testing.assert_close(*on_ranks(cases, 2, tmp_path).values(), rtol=1e-3, atol=1e-4)

@@ -81,7 +81,7 @@ def open_slide(path: str, bit_depth: int | None, *, mask: bool = False) -> Pictu
             and not _openslide()
             and (isinstance(error, TooLarge) or path.lower().endswith(SUFFIXES))
         ):
-            raise UserError("Whole slides need OpenSlide: pip install 'embryo-dist[slides]'.") from None
+            raise UserError("Whole slides need OpenSlide: install the `slides` extra.") from None
         raise
 
 
