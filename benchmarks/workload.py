@@ -14,6 +14,7 @@ import pandas as pd
 
 from embryo_dist import BuildConfig, build_shards
 
+ENVIRONMENT = dict(os.environ)  # As it is before our training code sets anything.
 PAPER = {"train": 2306, "val": 256, "test": 452}
 
 
@@ -47,5 +48,7 @@ def measure(script: str, *arguments: object, cache: Path | None = None, cores: i
         caches = {name: f"{cache or cold}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         pinned = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))]
         command = [*pinned, sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
-        done = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, text=True, check=True)
+        done = subprocess.run(
+            command, env=ENVIRONMENT | caches, stdout=subprocess.PIPE, text=True, check=True
+        )
     return json.loads(done.stdout.splitlines()[-1])

@@ -54,12 +54,15 @@ def test_a_small_encoder_learns_from_random_weights(options, cohort, untrained, 
     ("backbone", "unfreeze"),
     [
         ("resnet50.tv_in1k", "all"),
-        ("vgg16.tv_in1k", 2),
+        ("vgg16.tv_in1k", 3),
         ("convnext_tiny.fb_in22k", 2),
         ("vit_small_patch14_dinov2.lvd142m", 4),
     ],
 )
 def test_a_pretrained_encoder_learns(backbone, unfreeze, cohort, tmp_path):
-    assert auc_on_two_ranks(cohort / "70", tmp_path, backbone=backbone, unfreeze=unfreeze, epochs=2) > 0.8
-    first, second = (line["loss"] for line in Run(tmp_path).metrics() if "loss" in line)
-    assert second < first
+    assert (
+        auc_on_two_ranks(cohort / "70", tmp_path, backbone=backbone, unfreeze=unfreeze, epochs=3, lr=1e-4)
+        > 0.8
+    )
+    first, *_, last = (line for line in Run(tmp_path).metrics() if "loss" in line)
+    assert last["loss"] < min(first["loss"], last["chance_loss"])
