@@ -1,13 +1,15 @@
 """Train as a sweep's worker does, one trial after another in one process, and time each from outside.
 
-python benchmarks/ours.py FOLDER '[{"batch_size": 16, "epochs": 6}, ...]'
+python benchmarks/ours.py FOLDER '[{"batch_size": 16, "timed": 6}, ...]'
 """
 
+import itertools
 import json
 import statistics
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -22,15 +24,16 @@ USUAL = {"pretrained": False, "lr": 1e-5, "wandb": "disabled", "devices": 1, "pa
 
 def trial(folder: Path, options: dict, began: float) -> dict:
     with tempfile.TemporaryDirectory() as out:
-        config = TrainConfig(data=folder / "shards", out=out, **USUAL | options)
-        ends = [time.time() for _ in epochs(config)]
-        lines = [line for line in Run(Path(out)).metrics() if "loss" in line]
+        timed = options.pop("timed", None)  # The job stays long, so that it makes a long job's choices.
+        with closing(epochs(TrainConfig(data=folder / "shards", out=out, **USUAL | options))) as validations:
+            ends = [time.time() for _ in itertools.islice(validations, timed)]
+        lines = [line for line in Run(Path(out)).metrics() if "loss" in line and line["epoch"] <= len(ends)]
     # An epoch's speed: its steps over the time that its lines account for, which leaves out validation.
     steps, seconds = [0] * len(ends), [0.0] * len(ends)
     for before, line in zip([{"step": 0}, *lines], lines, strict=False):
         steps[line["epoch"] - 1] += line["step"] - before["step"]
         seconds[line["epoch"] - 1] += (line["step"] - before["step"]) / line["views_per_second"]
-    epoch = statistics.median(later - earlier for earlier, later in zip(ends, ends[1:], strict=False))  # noqa: RUF007
+    epoch = statistics.median(later - earlier for earlier, later in itertools.pairwise(ends))
     return {
         "speeds": [count / taken for count, taken in zip(steps, seconds, strict=True)][1:],
         "setup": ends[0] - began - epoch,

@@ -27,8 +27,8 @@ def show(name: str, found: dict, baseline: dict) -> None:
     print(f"| {name} | {speed} | {ratio:.2f} | {found['setup']:.0f} | {memory} |", flush=True)
 
 
-def ours(folder: Path, *trials: dict, cores: int | None = None) -> dict:
-    return measure("ours.py", folder, json.dumps(trials), cores=cores)
+def ours(folder: Path, *trials: dict, cache: Path | None = None, cores: int | None = None) -> dict:
+    return measure("ours.py", folder, json.dumps(trials), cache=cache, cores=cores)
 
 
 def on_cpu(folder: Path) -> None:
@@ -37,34 +37,33 @@ def on_cpu(folder: Path) -> None:
     best = max(stock.values(), key=lambda found: median(found["speeds"]))
     for setting, found in stock.items():
         show(f"stock, {setting}, batch 8", found, best)
-    show("ours, batch 8", ours(folder, {"batch_size": 8, "epochs": 6}), best)
+    show("ours, batch 8", ours(folder, {"batch_size": 8, "timed": 6}), best)
 
 
-def on_gpu(folder: Path, batches: list[int], sweep: bool) -> None:
-    workers, cache = max(len(os.sched_getaffinity(0)) - 2, 1), folder / "cache"
-    stock = {}
+def on_gpu(folder: Path, batches: list[int], options: dict, sweep: bool) -> None:
+    workers, stock = max(len(os.sched_getaffinity(0)) - 2, 1), {}
     for batch in batches:
+        steps, job = max(1280 // batch, 20), {"batch_size": batch, "timed": 6, **options}
         stock[batch] = measure(
-            "stock.py", folder, "compiled", batch, workers, max(1280 // batch, 20), cache=cache / str(batch)
+            "stock.py", folder, "compiled", batch, workers, steps, cache=folder / f"stock{batch}"
         )
         show(f"stock, compiled, batch {batch}", stock[batch], stock[batch])
-        show(f"ours, batch {batch}", ours(folder, {"batch_size": batch, "epochs": 6}), stock[batch])
-    streamed = ours(folder, {"batch_size": batch, "epochs": 6, "stream": "always"}, cores=4)
-    show(f"ours, batch {batch}, streamed on 4 cores", streamed, stock[batch])
+        show(f"ours, batch {batch}", ours(folder, job, cache=folder / f"ours{batch}"), stock[batch])
+    streamed = ours(folder, job | {"stream": "always"}, cache=folder / f"ours{batch}", cores=4)
+    show(f"ours, batch {batch}, streamed on 4 cores, caches warm", streamed, stock[batch])
     if sweep:
-        warm = measure("stock.py", folder, "compiled", 16, workers, 40, cache=cache / "16")
-        time_sweep(folder, stock[16], warm)
+        warm = measure("stock.py", folder, "compiled", 16, workers, 40, cache=folder / "stock16")
+        time_sweep(folder, options, stock[16], warm)
 
 
-def time_sweep(folder: Path, cold: dict, warm: dict) -> None:
+def time_sweep(folder: Path, options: dict, cold: dict, warm: dict) -> None:
     grid = [
         (head, temperature)
         for head in ("mlp", "rff")
         for temperature in (0.03, 0.05, 0.07, 0.1, 0.2, 0.3, 0.5, 1)
     ]
-    trials = ours(folder, *({"head": head, "temperature": t, "epochs": TRIAL_EPOCHS} for head, t in grid))[
-        "trials"
-    ]
+    shared = {"epochs": TRIAL_EPOCHS, "compile": "always", **options}  # As a sweep of this length decides.
+    trials = ours(folder, *({"head": head, "temperature": t, **shared} for head, t in grid))["trials"]
     steps = 2 * PAPER["train"] * TRIAL_EPOCHS / median(cold["speeds"])
     stock = cold["setup"] + (TRIALS - 1) * warm["setup"] + TRIALS * steps
     total = sum(trial["seconds"] for trial in trials)
@@ -80,7 +79,7 @@ def time_sweep(folder: Path, cold: dict, warm: dict) -> None:
 def scaling(folder: Path, batch: int) -> None:
     counts = [2**power for power in range(torch.cuda.device_count().bit_length())]
     found = {
-        count: ours(folder, {"batch_size": batch * count, "epochs": 20, "devices": count}) for count in counts
+        count: ours(folder, {"batch_size": batch * count, "timed": 20, "devices": count}) for count in counts
     }
     for count in counts:
         show(f"ours, {count} GPUs, batch {batch} each", found[count], found[1])
@@ -89,6 +88,7 @@ def scaling(folder: Path, batch: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--batches", type=int, nargs="+", default=[16, 128])
+    parser.add_argument("--options", type=json.loads, default={}, help="of `train`, as JSON")
     parser.add_argument("--sweep", action="store_true")
     parser.add_argument("--scaling", action="store_true")
     options, gpu = parser.parse_args(), torch.cuda.is_available()
@@ -102,7 +102,7 @@ def main() -> None:
         elif options.scaling:
             scaling(folder, options.batches[0])
         else:
-            on_gpu(folder, options.batches, options.sweep)
+            on_gpu(folder, options.batches, options.options, options.sweep)
 
 
 if __name__ == "__main__":
