@@ -1,5 +1,6 @@
 """Replay a whole step as one CUDA graph: at small batches, launching kernels costs more than running them."""
 
+import gc
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -46,6 +47,7 @@ class Replay:
 
     def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
         self._batch, graph = Batch(*(tensor.clone() for tensor in batch)), torch.cuda.CUDAGraph()
+        gc.collect()  # Freeing an earlier trial's graph during the capture would spoil it.
         # Other threads go on using CUDA: those that read ahead, and NCCL's watchdog.
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
             self._reading = self._step(self._batch)
