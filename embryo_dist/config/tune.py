@@ -178,7 +178,7 @@ class Table:
 @record
 class StudyConfig(ManyRuns):
     seeds: Annotated[int, Field(gt=0, le=100)] = 3
-    """How many times to repeat each run, with seeds counted up from --seed."""
+    """How many times to repeat each run, with seeds counted up from --seed. With --folds, on each fold."""
     defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Options of every run that neither it nor a flag sets."""
     runs: dict[str, dict[str, Any] | None] = dataclasses.field(default_factory=dict)
@@ -186,12 +186,22 @@ class StudyConfig(ManyRuns):
     tables: dict[str, Table] = dataclasses.field(default_factory=dict)
     """What to report, by title."""
 
+    @property
+    def repeats(self) -> list[dict[str, int]]:
+        """What sets each repeat of a run apart: its seed, and with --folds but no --fold, its fold."""
+        if not self.folds or "fold" in self.fixed:
+            return [{"seed": self.seed + count} for count in range(self.seeds)]
+        return [
+            {"seed": self.seed + count, "fold": count % self.folds}
+            for count in range(self.seeds * self.folds)
+        ]
+
     @cached_property
     def kept(self) -> dict[str, dict[str, Any]]:
         """Each run's options, but for runs that contradict a given option or start from one that does."""
         if not self.runs:
             raise UserError("A study needs `runs`: give one such as --config tune/paya.yaml.")
-        if len(self.runs) * self.seeds > MOST_TRIALS:
+        if len(self.runs) * len(self.repeats) > MOST_TRIALS:
             raise UserError(f"A study makes {MOST_TRIALS} runs at most: lower --seeds, or split it.")
         shared = {name: value for name, value in _spelt(self.defaults).items() if name not in self.fixed}
         kept: dict[str, dict[str, Any]] = {}
@@ -201,6 +211,8 @@ class StudyConfig(ManyRuns):
                 raise UserError(f"{run!r} cannot name a run's folder: use letters, digits, dots and dashes.")
             if "seed" in shared | values:
                 raise UserError("A study sets each run's seed itself: use `seeds`, and --seed for the first.")
+            if "folds" in shared | values:
+                raise UserError("A study's runs share their folds: give --folds, or `folds` beside `seeds`.")
             parent = self.parent(run)
             if parent and parent not in list(self.runs)[:index]:
                 raise UserError(f"Run {run} starts from {parent}, so list it after that run.")

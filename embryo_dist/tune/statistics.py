@@ -25,11 +25,12 @@ def lead(pairs: Sequence[tuple[Resampled, Resampled]], metric: str) -> Estimate:
     """The mean of first minus second over `pairs`, one a seed, with a 95% interval.
 
     The interval is the paired bootstrap's over patients, widened in quadrature by Student's over seeds.
+    Seeds may have been scored on different folds.
     """
     if not pairs:
         return Estimate(None, reason="no seed has both runs")
     scores = pairs[0][0].scores
-    if not all(_alike(scores, each.scores) for pair in pairs for each in pair):
+    if not all(_alike(first.scores, second.scores) for first, second in pairs):
         return Estimate(None, reason="they were scored on different embryos or labels")
     differences = np.array([first.draws[metric] - second.draws[metric] for first, second in pairs])
     patients = min(

@@ -85,11 +85,12 @@ def _trials(config: StudyConfig) -> dict[tuple[str, int], Trial]:
         return config.out / "runs" / first_named[name] / f"seed-{seed}"
 
     trials = {}
-    for seed in range(config.seed, config.seed + config.seeds):
+    for repeat in config.repeats:
+        seed = repeat["seed"]
         for name, values in config.kept.items():
             start = {"init": folder(parent, seed)} if (parent := config.parent(name)) else {}
             options = config.training(
-                {"wandb_group": group, **values, **start, "seed": seed, "out": folder(name, seed)}
+                {"wandb_group": group, **values, **start, **repeat, "out": folder(name, seed)}
             )
             trials[name, seed] = Trial(options, finish=first_named[name] in finished)
     return trials

@@ -90,7 +90,7 @@ def write_tables(
         Path(__file__).with_name("study.html"),
         config.out / "report.html",
         manifest=manifest,
-        seeds=config.seeds,
+        seeds=len(config.repeats),
         sections=sections,
         titles={name: TITLES[name] for name in METRICS},
         left_out=[name for name in config.runs if name not in config.kept],

@@ -93,6 +93,21 @@ def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(tmp_path, tmp_
         study(StudyConfig(**PLAN | {"epochs": 2}, data=shards, out=tmp_path))
 
 
+def test_folds_validate_every_patient_and_are_compared_in_pairs(blob_shards, tmp_path):
+    require_isolation()
+    runs = {"base": {}, "frozen": {"unfreeze": 0}}
+    table = {"Depth": {"by": ["unfreeze"], "runs": list(runs)}}
+    options = PLAN | {"seeds": 1, "folds": 2, "runs": runs, "tables": table}
+    row = (
+        study(StudyConfig(**options, data=blob_shards, out=tmp_path))
+        .set_index(["run", "metric"])
+        .loc["frozen", "auc"]
+    )
+    validated = pd.concat(map(pd.read_csv, tmp_path.glob("runs/base/*/validation.csv")))
+    assert sorted(validated["embryo"]) == sorted(f"e{number}" for number in range(72))
+    assert row["seeds"] == 2 and row["low"] <= row["difference"] <= row["high"]
+
+
 def test_a_run_that_the_shards_cannot_serve_is_named_before_any_starts(blob_shards, tmp_path):
     runs = PLAN["runs"] | {"day-4": {"hpi": 90}}
     with pytest.raises(UserError, match="Run day-4: These shards hold no times"):
