@@ -78,8 +78,9 @@ class Execution:
     """`auto` is bf16 where the hardware has it."""
     compile: Switch = "auto"
     """Compile the encoder. `auto` does on a GPU, when the job is long enough to repay it."""
-    fused: bool = True
-    """On a GPU in bf16 under DDP, train a bottleneck ResNet with our own kernels, which need no compiling."""
+    fused: bool = False
+    """On a GPU in bf16 under DDP, train a bottleneck ResNet with our own Triton kernels, which need no
+    compiling. They have been checked on CPU only."""
     cuda_graph: bool = True
     """On a GPU under DDP, replay the whole step as one CUDA graph."""
     stream: Switch = "auto"

@@ -1,12 +1,17 @@
-"""The choices that depend on the device: precision, and whether to compile."""
+"""The choices that depend on the device: precision, and whether to fuse or compile."""
 
+import os
+import shutil
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
 
 from embryo_dist.config.training import TrainConfig
+from embryo_dist.models import fused
+from embryo_dist.models.encoder import Encoder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,11 +27,23 @@ def uses_bf16(config: TrainConfig, device: torch.device) -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
+def fuses(config: TrainConfig, device: torch.device, encoder: Encoder) -> bool:
+    """Whether the encoder trains with our own kernels, which Triton builds in seconds."""
+    wanted = config.fused and config.engine == "ddp" and uses_bf16(config, device) and fused.fits(encoder)
+    return wanted and _runs_triton(device) and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _runs_triton(device: torch.device) -> bool:
+    """Triton builds its launchers with a C compiler, which a slim container lacks."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return device.type == "cuda" and bool(compiler and find_spec("triton"))
+
+
 def compiles(config: TrainConfig, device: torch.device, views: int) -> bool:
     """`views` is how many this rank is to train on."""
     if config.compile != "auto":
         return config.compile == "always"
-    return config.engine == "ddp" and device.type == "cuda" and views >= VIEWS_THAT_REPAY_COMPILING
+    return config.engine == "ddp" and _runs_triton(device) and views >= VIEWS_THAT_REPAY_COMPILING
 
 
 @cache

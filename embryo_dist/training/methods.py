@@ -17,7 +17,7 @@ from embryo_dist.terminal import say
 from embryo_dist.training import losses
 from embryo_dist.training.augment import augment, draw_paya, draw_simclr
 from embryo_dist.training.batches import Batches
-from embryo_dist.training.hardware import compiled, compiles
+from embryo_dist.training.hardware import compiled, compiles, fuses
 from embryo_dist.training.loop import Lesson
 from embryo_dist.training.plan import Plan
 from embryo_dist.training.probe import Probe
@@ -53,6 +53,7 @@ def make_lesson(plan: Plan, probe: Probe) -> Lesson:
     student = copy.deepcopy(encoder)
     student.unfreeze(config.unfreeze)
 
+    head: nn.Module
     if labels is not None and config.method == "ce":
         counts = torch.from_numpy(np.bincount(labels)).to(world.device)
         views, head = 1, nn.Linear(encoder.width, len(counts))
@@ -70,8 +71,13 @@ def make_lesson(plan: Plan, probe: Probe) -> Lesson:
     def lr(step: int) -> float:
         return plan.lr * ((1 + math.cos(math.pi * step / schedule.steps)) / 2 if config.method == "ce" else 1)
 
-    encode, transform = Encoder.forward, augment
-    if compiles(config, world.device, schedule.steps * plan.batch_size * views // world.size):
+    encode: Callable[..., Tensor] = Encoder.forward
+    transform: Callable[..., Tensor] = augment
+    if fuses(config, world.device, student):
+        from embryo_dist.models.fused import resnet
+
+        encode = resnet.encode
+    elif compiles(config, world.device, schedule.steps * plan.batch_size * views // world.size):
         say("compiling the encoder, which takes about a minute the first time")
         encode, transform = compiled(encode), compiled(transform)  # Not the head, which sweeps vary.
     if config.albumentations is not None:
