@@ -19,15 +19,12 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
+    net: Any
 
     def __init__(self, backbone: str, channels: int, size: int, weights: Path | None = None) -> None:
         super().__init__()
         self.backbone = backbone
-        self.net: Any = (
-            cbr.CBR(backbone, channels)
-            if backbone in cbr.SHAPES
-            else _timm(backbone, channels, size, weights)
-        )
+        self.net = _network(backbone, channels, size, weights)
         self.width: int = self.net.head_hidden_size  # Not num_features: VGG16's dense layers widen them.
         self.block_ends: list[str] = [f"net.{level['module']}" for level in self.net.feature_info]
         """The submodules whose outputs end a block (a stage of a CNN, a layer of a ViT), input first."""
@@ -76,11 +73,13 @@ def check_backbone(name: str) -> None:
         raise UserError(f"There is no backbone {name}: {nearest(name, [*cbr.SHAPES, *timm.list_models()])}")
 
 
-def _timm(name: str, channels: int, size: int, weights: Path | None) -> nn.Module:
+def _network(name: str, channels: int, size: int, weights: Path | None) -> Any:
+    if name in cbr.SHAPES:
+        return cbr.CBR(name, channels)
     check_backbone(name)
     published = timm.get_pretrained_cfg(name)
     sized = {"img_size": size} if published and published.fixed_input_size else {}
-    network: nn.Module = timm.create_model(
+    return timm.create_model(
         name,
         pretrained=weights is not None,
         pretrained_cfg_overlay={"file": str(weights), "custom_load": False} if weights else None,
@@ -88,4 +87,3 @@ def _timm(name: str, channels: int, size: int, weights: Path | None) -> nn.Modul
         in_chans=channels,
         **sized,
     )
-    return network
