@@ -36,15 +36,15 @@ def _tiling(function: Any, rows: int, columns: int, depth: int) -> tuple[int, in
 
 
 @triton.jit
-def _tile(M, N, BM, BN):
+def tile(M, N, BM, BN):
     """This program's rows and columns, their places in memory, and which rows exist."""
     m = tl.program_id(0) // (N // BN) * BM + tl.arange(0, BM)
     n = tl.program_id(0) % (N // BN) * BN + tl.arange(0, BN)
-    return m, n, _places(m, n, N), m[:, None] < M
+    return m, n, places(m, n, N), m[:, None] < M
 
 
 @triton.jit
-def _places(m, n, N):
+def places(m, n, N):
     return m[:, None].to(tl.int64) * N + n[None, :]
 
 
@@ -53,7 +53,7 @@ def _add_product(total, A, B, m, n, live, K, down, across):
     """`down` and `across` are the strides of B, which is [K, N]."""
     for start in range(0, K, 64):
         k = start + tl.arange(0, 64)
-        a, b = tl.load(A + _places(m, k, K), live, 0.0), tl.load(B + k[:, None] * down + n[None, :] * across)
+        a, b = tl.load(A + places(m, k, K), live, 0.0), tl.load(B + k[:, None] * down + n[None, :] * across)
         if b.dtype == tl.float32:
             total = tl.dot(a.to(b.dtype), b, total, input_precision="tf32x3")
         else:
@@ -62,14 +62,14 @@ def _add_product(total, A, B, m, n, live, K, down, across):
 
 
 @triton.jit
-def _add(Sums, terms):
+def add(Sums, terms):
     tl.atomic_add(Sums, terms.to(tl.float64), sem="relaxed")
 
 
 @triton.jit
 def _add_moments(Sums, y, n, N):
-    _add(Sums + n, tl.sum(y, 0))
-    _add(Sums + N + n, tl.sum(y * y, 0))
+    add(Sums + n, tl.sum(y, 0))
+    add(Sums + N + n, tl.sum(y * y, 0))
 
 
 @triton.jit
@@ -87,7 +87,7 @@ def _activate(Out, z, Residual, floor, at, live):
 @kernel
 def convolve(X, W, K, Out, Sums, Statistics, Residual, floor, M, N, BM, BN, EXACT):
     """A 1×1 convolution, either measured or, if its statistics are known, normalised and activated."""
-    m, n, at, live = _tile(M, N, BM, BN)
+    m, n, at, live = tile(M, N, BM, BN)
     y = _add_product(tl.zeros((BM, BN), EXACT), X, W, m, n, live, K, 1, K)
     if Sums is not None:
         tl.store(Out + at, y, live)
@@ -98,7 +98,7 @@ def convolve(X, W, K, Out, Sums, Statistics, Residual, floor, M, N, BM, BN, EXAC
 
 @kernel
 def measure(Y, Sums, M, N, BM, BN, EXACT):
-    _, n, at, live = _tile(M, N, BM, BN)
+    _, n, at, live = tile(M, N, BM, BN)
     _add_moments(Sums, tl.load(Y + at, live, 0.0).to(EXACT), n, N)
 
 
@@ -106,7 +106,7 @@ def measure(Y, Sums, M, N, BM, BN, EXACT):
 def normalise(Y, Residual, floor, Out, Sums, count, Statistics, norm, EPS, MOMENTUM, M, N, BM, BN, EXACT):
     """BatchNorm from the sums of `count` values, or from the running statistics if that is 0."""
     Weight, Bias, RunningMean, RunningVariance, Batches = norm
-    _, n, at, live = _tile(M, N, BM, BN)
+    _, n, at, live = tile(M, N, BM, BN)
     y = tl.load(Y + at, live)
     if count > 0:
         each = 1 / count.to(tl.float64)
@@ -141,7 +141,7 @@ def receive(
     It is G or G W, plus what a `folded` BatchNorm adds, plus the gradient of a shortcut with this `stride`.
     The ReLU was open where its output, `Gate`, is positive; without one, that is worked out from Y.
     """
-    m, n, at, live = _tile(M, N, BM, BN)
+    m, n, at, live = tile(M, N, BM, BN)
     if W is None:
         g = tl.load(G + at, live, 0.0).to(EXACT)
     else:
@@ -153,10 +153,10 @@ def receive(
     if Skip is not None:
         source, taken = m, m < M
         if stride > 1:
-            image, i, j = _pixel(m, height, width)
+            image, i, j = pixel(m, height, width)
             source = (image * tl.cdiv(height, 2) + i // 2) * tl.cdiv(width, 2) + j // 2
             taken &= (i | j) % 2 == 0
-        g += tl.load(Skip + _places(source, n, N), taken[:, None], 0.0)
+        g += tl.load(Skip + places(source, n, N), taken[:, None], 0.0)
     if Y is not None:
         y = tl.load(Y + at, live, 0.0)
     if Gate is not None:
@@ -166,13 +166,13 @@ def receive(
     if Out is not None:
         tl.store(Out + at, g, live)
     if Sums is not None:
-        _add(Sums + n, tl.sum(g, 0))
+        add(Sums + n, tl.sum(g, 0))
     if Y is not None:
-        _add(Sums + N + n, tl.sum(g * (y - tl.load(Statistics + n)[None, :]), 0))
+        add(Sums + N + n, tl.sum(g * (y - tl.load(Statistics + n)[None, :]), 0))
 
 
 @triton.jit
-def _slopes(books, count, weighted, n, N, keeps_books):
+def norm_slopes(books, count, weighted, n, N, keeps_books):
     """The gradient of y is `scale (g - drift) + slope (y - mean)`. Those of BatchNorm are stored."""
     Statistics, Sums, AllRanksSums, DWeight, DBias = books
     mean, inverse_spread = tl.load(Statistics + n), tl.load(Statistics + N + n)
@@ -187,7 +187,7 @@ def _slopes(books, count, weighted, n, N, keeps_books):
 
 
 @triton.jit
-def _through_norm(g, y, slopes):
+def through_norm(g, y, slopes):
     scale, drift, slope, mean = slopes
     return scale[None, :] * (g - drift[None, :]) + slope[None, :] * (y - mean[None, :])
 
@@ -195,68 +195,16 @@ def _through_norm(g, y, slopes):
 @kernel
 def denormalise(G, Y, floor, Out, books, count, weighted, M, N, BM, BN, EXACT):
     """From the gradient of a ReLU's output to that of its BatchNorm's input."""
-    _, n, at, live = _tile(M, N, BM, BN)
+    _, n, at, live = tile(M, N, BM, BN)
     g, y = tl.load(G + at, live), tl.load(Y + at, live)
     g = tl.where(_affine(y, books[0], n, N) > floor, g.to(EXACT), 0)
-    slopes = _slopes(books, count, weighted, n, N, tl.program_id(0) < N // BN)
-    tl.store(Out + at, _through_norm(g, y, slopes), live)
+    slopes = norm_slopes(books, count, weighted, n, N, tl.program_id(0) < N // BN)
+    tl.store(Out + at, through_norm(g, y, slopes), live)
 
 
 @triton.jit
-def _pixel(m, height, width):
+def pixel(m, height, width):
     return m // width // height, m // width % height, m % width
-
-
-@triton.jit
-def _pixel_places(image, i, j, height, width, n, N, live):
-    inside = (i >= 0) & (i < height) & (j >= 0) & (j < width)
-    return _places((image * height + i) * width + j, n, N), live & inside[:, None]
-
-
-@kernel
-def pool(Y, height, width, Weight, Chosen, Taps, Sums, M, N, BM, BN, EXACT):
-    """Measure Y and, of each 3×3 window, choose the value that BatchNorm is going to make the largest."""
-    m, n, at, live = _tile(M, N, BM, BN)
-    image, i, j = _pixel(m, tl.cdiv(height, 2), tl.cdiv(width, 2))
-    weight = tl.load(Weight + n)[None, :]
-    best = tl.full((BM, BN), float("-inf"), EXACT)
-    chosen, taps = tl.zeros_like(best), tl.zeros_like(best)
-    first, second = tl.zeros_like(best), tl.zeros_like(best)
-    for tap in tl.static_range(9):
-        there, inside = _pixel_places(
-            image, 2 * i + tap // 3 - 1, 2 * j + tap % 3 - 1, height, width, n, N, live
-        )
-        y = tl.load(Y + there, inside, 0.0).to(EXACT)
-        wins = inside & (y * weight > best)
-        best, chosen, taps = (
-            tl.where(wins, y * weight, best),
-            tl.where(wins, y, chosen),
-            tl.where(wins, tap, taps),
-        )
-        if tap // 3 > 0 and tap % 3 > 0:  # Windows overlap, but their lower right quarters do not.
-            first, second = first + y, second + y * y
-    tl.store(Chosen + at, chosen, live)
-    tl.store(Taps + at, taps, live)
-    _add(Sums + n, tl.sum(first, 0))
-    _add(Sums + N + n, tl.sum(second, 0))
-
-
-@kernel
-def unpool(G, Taps, Y, height, width, Out, books, count, weighted, M, N, BM, BN, EXACT):
-    """From the gradient of the chosen values to that of Y, for the lower right quarter of each window."""
-    m, n, _, live = _tile(M, N, BM, BN)
-    high, wide = tl.cdiv(height, 2), tl.cdiv(width, 2)
-    image, i, j = _pixel(m, high, wide)
-    slopes = _slopes(books, count, weighted, n, N, tl.program_id(0) < N // BN)
-    for corner in tl.static_range(4):
-        g = tl.zeros((BM, BN), EXACT)
-        for down in tl.static_range(corner // 2 + 1):  # The windows that hold this pixel.
-            for right in tl.static_range(corner % 2 + 1):
-                there, inside = _pixel_places(image, i + down, j + right, high, wide, n, N, live)
-                tap = (corner // 2 + 1 - 2 * down) * 3 + corner % 2 + 1 - 2 * right
-                g += tl.where(tl.load(Taps + there, inside, 0.0) == tap, tl.load(G + there, inside, 0.0), 0)
-        at, inside = _pixel_places(image, 2 * i + corner // 2, 2 * j + corner % 2, height, width, n, N, live)
-        tl.store(Out + at, _through_norm(g, tl.load(Y + at, inside), slopes), inside)
 
 
 # The kernels of a folded BatchNorm take tiles of the weights W, which are [outputs, inputs].
@@ -265,31 +213,31 @@ def unpool(G, Taps, Y, height, width, Out, books, count, weighted, M, N, BM, BN,
 @kernel
 def fold_moments(W, XSums, XX, YX, Sums, M, N, BM, BN, EXACT):
     """The sums of y = W x and of y², and yᵀx, from the sums of x and from xᵀx."""
-    m, n, at, live = _tile(M, N, BM, BN)
+    m, n, at, live = tile(M, N, BM, BN)
     w, yx = tl.load(W + at), _add_product(tl.zeros((BM, BN), EXACT), W, XX, m, n, live, N, N, 1)
     tl.store(YX + at, yx)
-    _add(Sums + m, tl.sum(w * tl.load(XSums + n).to(EXACT)[None, :], 1))
-    _add(Sums + M + m, tl.sum(w * yx, 1))
+    add(Sums + m, tl.sum(w * tl.load(XSums + n).to(EXACT)[None, :], 1))
+    add(Sums + M + m, tl.sum(w * yx, 1))
 
 
 @kernel
 def fold_sums(W, GX, Statistics, Sums, M, N, BM, BN, EXACT):
     """The sum of g (y - mean), from gᵀx and the sum of g."""
-    m, _, at, _ = _tile(M, N, BM, BN)
-    _add(Sums + M + m, tl.sum(tl.load(W + at) * tl.load(GX + at), 1))
+    m, _, at, _ = tile(M, N, BM, BN)
+    add(Sums + M + m, tl.sum(tl.load(W + at) * tl.load(GX + at), 1))
     if tl.program_id(0) % (N // BN) == 0:
-        _add(Sums + M + m, -tl.load(Sums + m) * tl.load(Statistics + m))
+        add(Sums + M + m, -tl.load(Sums + m) * tl.load(Statistics + m))
 
 
 @kernel
 def fold_gradients(W, XSums, GX, YX, DW, Scaled, Sloped, Shift, books, count, weighted, M, N, BM, BN, EXACT):
     """The gradient of W, and the parts of that of x, which is `g Scaled + x Wᵀ Sloped + Shift`."""
-    m, n, at, _ = _tile(M, N, BM, BN)
-    scale, drift, slope, mean = _slopes(books, count, weighted, m, M, tl.program_id(0) % (N // BN) == 0)
+    m, n, at, _ = tile(M, N, BM, BN)
+    scale, drift, slope, mean = norm_slopes(books, count, weighted, m, M, tl.program_id(0) % (N // BN) == 0)
     scale, drift, slope, mean = scale[:, None], drift[:, None], slope[:, None], mean[:, None]
     w, x = tl.load(W + at), tl.load(XSums + n).to(EXACT)[None, :]
     tl.store(DW + at, scale * (tl.load(GX + at) - drift * x) + slope * (tl.load(YX + at) - mean * x))
     scaled, sloped = (scale * w).to(w.dtype), (slope * w).to(w.dtype)
     tl.store(Scaled + at, scaled)
     tl.store(Sloped + at, sloped)
-    _add(Shift + n, -tl.sum(drift * scaled + mean * sloped, 0))  # As rounded, so that the means cancel.
+    add(Shift + n, -tl.sum(drift * scaled + mean * sloped, 0))  # As rounded, so that the means cancel.

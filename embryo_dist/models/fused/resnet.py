@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from embryo_dist.models.encoder import Encoder
-from embryo_dist.models.fused.units import Gradient, Stem, Unit, join
+from embryo_dist.models.fused.stem import Stem
+from embryo_dist.models.fused.units import Gradient, Unit, join
 
 
 def encode(encoder: Encoder, images: Tensor) -> Tensor:

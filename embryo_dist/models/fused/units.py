@@ -191,32 +191,6 @@ class Unit:
         return self.conv.stride, self.conv.padding, self.conv.dilation, False, (0, 0), self.conv.groups
 
 
-class Stem(Unit):
-    """Also max-pools. BatchNorm and ReLU keep or reverse the order of values, so pooling can come first."""
-
-    def forward(self, x: Tensor, residual: None = None) -> Tensor:  # type: ignore[override]
-        self.x, self.unpooled = x, self._convolve(x)
-        images, height, width, channels = self.unpooled.shape
-        self.y, self.taps = x.new_empty(2, images, (height + 1) // 2, (width + 1) // 2, channels)
-        run(
-            kernels.pool,
-            self.y,
-            self.unpooled,
-            height,
-            width,
-            self.norm.weight,
-            self.y,
-            self.taps,
-            self.y_sums,
-        )
-        return self._normalise(self.unpooled, self.y, None)
-
-    def backward(self, g: Tensor) -> None:  # type: ignore[override]
-        y, self.d_y = self.unpooled, torch.empty_like(self.unpooled)
-        run(kernels.unpool, g, g, self.taps, y, *y.shape[1:3], self.d_y, *self._books())
-        self._find_weight_gradient()
-
-
 def folds(pixels: int, inputs: int, outputs: int) -> bool:
     """Whether to find the statistics of a 1×1 convolution from its input, and never write its output.
 
