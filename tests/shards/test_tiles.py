@@ -98,7 +98,7 @@ def test_memory_does_not_grow_with_the_slide(tmp_path):
 
 def test_a_slide_without_openslide_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setattr(slides, "_openslide", lambda: None)
-    with pytest.raises(UserError, match=r"embryo-dist\[slides\]"):
+    with pytest.raises(UserError, match="the `slides` extra"):
         build(tmp_path / "out", images=save(tmp_path / "a.svs", b"II*\0"), tile=TILE)
 
 
