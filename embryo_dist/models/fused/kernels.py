@@ -22,14 +22,15 @@ kernel = triton.jit(do_not_specialize=["M", "count", "height", "width", "stride"
 def run(function: Any, over: Tensor, *arguments: object, depth: int = 0) -> None:
     """One program for each tile of `over`. `depth` is the inner size of the kernel's product, if any."""
     rows, columns = over.flatten(0, -2).shape
-    high, wide, warps, stages = _tiling(function, rows, columns, depth)
+    high, wide, warps, stages = _tiling(function, depth)
     exact = tl.float64 if over.dtype == torch.float64 else tl.float32
     grid = (triton.cdiv(max(rows, 1), high) * (columns // wide),)
     constants = map(tl.constexpr, (high, wide, exact))  # BM, BN and EXACT
     function[grid](*arguments, rows, columns, *constants, num_warps=warps, num_stages=stages)
 
 
-def _tiling(function: Any, rows: int, columns: int, depth: int) -> tuple[int, int, int, int]:
+def _tiling(function: Any, depth: int) -> tuple[int, int, int, int]:
+    """Rows, columns, warps and pipeline stages. They spill no registers on sm_90, but are not tuned."""
     if depth:
         return 128, 64, 4, 3
     return (128 if function in (measure, normalise, receive, denormalise) else 32), 64, 4, 1

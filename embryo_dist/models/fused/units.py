@@ -195,6 +195,7 @@ def folds(pixels: int, inputs: int, outputs: int) -> bool:
     """Whether to find the statistics of a 1×1 convolution from its input, and never write its output.
 
     That saves six passes over the output, and costs some small kernels and products of the weights.
+    The thresholds are estimates from counted bytes, not timings.
     """
     return outputs > inputs and pixels >= 90 * inputs and pixels * outputs >= 2**25
 
