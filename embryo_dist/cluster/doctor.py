@@ -140,7 +140,7 @@ def _slurm() -> Finding:
 def _wandb() -> Finding:
     finding = _package("W&B", "wandb", "offline logging", "all")
     if finding.verdict != "ok":
-        return Finding("W&B", "FAIL", "not installed: `pip install wandb`, or train with --wandb disabled")
+        return Finding("W&B", "note", "not installed: `pip install wandb`, or train with --wandb disabled")
     known = "WANDB_API_KEY" in os.environ
     with suppress(OSError, netrc.NetrcParseError):
         known |= any("wandb" in host for host in netrc.netrc(os.environ.get("NETRC")).hosts)
