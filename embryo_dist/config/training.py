@@ -80,7 +80,7 @@ class Execution:
     """Compile the encoder. `auto` does on a GPU, when the job is long enough to repay it."""
     fused: bool = False
     """On a GPU in bf16 under DDP, train a bottleneck ResNet with our own Triton kernels, which need no
-    compiling. Faster, but some bf16 gradients are less exact than timm's."""
+    compiling. For timing only: in bf16 the first convolution's gradient can be badly wrong."""
     cuda_graph: bool = True
     """On a GPU under DDP, replay the whole step as one CUDA graph."""
     stream: Switch = "auto"
