@@ -10,11 +10,13 @@ from multiprocessing.connection import Connection
 from statistics import fmean
 from threading import Event
 
+import torch
+
 from embryo_dist.config.tune import ManyRuns
 from embryo_dist.distributed.signals import stop_request
 from embryo_dist.errors import Interrupted, UserError
 from embryo_dist.terminal import say
-from embryo_dist.training.hardware import VIEWS_THAT_REPAY_COMPILING
+from embryo_dist.training.hardware import compiles
 from embryo_dist.training.plan import Plan
 from embryo_dist.tune.nodes import address_for_ray, token_file
 from embryo_dist.tune.private_ray import ray_process, this_machine
@@ -102,7 +104,7 @@ def _converse(
     views: float,
     stop: Event,
 ) -> Iterator[Outcome]:
-    repays = False
+    device, views_a_worker = torch.device("cpu"), 0
     while True:
         if stop.is_set():
             (experiment.scratch / "stop").touch()
@@ -113,12 +115,12 @@ def _converse(
                 for follower in followers:
                     follower.sendall(f"{port}\n".encode())
             case Share(gpus=gpus, at_once=at_once):
-                repays = gpus > 0 and views / at_once >= VIEWS_THAT_REPAY_COMPILING
+                device, views_a_worker = torch.device("cuda" if gpus else "cpu"), int(views / at_once)
                 nodes = counted(experiment.nodes, "node")
                 say(f"Ray is up on {nodes}, with room for {counted(at_once, 'run')}")
             case "free":
                 answer = "end" if stop.is_set() else next(trials, "end") or "wait"
-                ray.send(_compiled(answer) if repays and isinstance(answer, Trial) else answer)
+                ray.send(_compiled(answer, device, views_a_worker) if isinstance(answer, Trial) else answer)
             case Outcome(status="interrupted"):
                 stop.set()
             case Outcome(status="failed") if stop.is_set():  # A casualty of the signal: it will resume.
@@ -131,8 +133,8 @@ def _converse(
                 return
 
 
-def _compiled(trial: Trial) -> Trial:
+def _compiled(trial: Trial, device: torch.device, views: int) -> Trial:
     """`--compile auto` counts one run's views, but a worker keeps its compiled code for the next run."""
-    if (trial.config.compile, trial.config.engine, trial.config.devices) != ("auto", "ddp", 1):
+    if trial.config.devices != 1 or not compiles(trial.config, device, views):
         return trial
     return dataclasses.replace(trial, config=dataclasses.replace(trial.config, compile="always"))
