@@ -1,0 +1,17 @@
+"""Every command, small and large, beside its floor or stock equivalent: python -m benchmarks.wide [PART ...]"""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+PARTS = ("start", "shards", "training", "evaluation", "sweeps")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
+print("| Job | Command, s | Function, s | Beside | s | Function ÷ that |\n|---|--:|--:|---|--:|--:|")
+for part in parser.parse_args().parts or PARTS:
+    with tempfile.TemporaryDirectory() as folder:
+        for row in importlib.import_module(f"benchmarks.wide.{part}").rows(Path(folder)):
+            cells = f"{row.command:.2f} | {row.function:.2f} | {row.beside} | {row.reference:.2f}"
+            print(f"| {row.job} | {cells} | {row.function / row.reference:.2f} |", flush=True)
