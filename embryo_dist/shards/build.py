@@ -11,14 +11,14 @@ from embryo_dist.config.shards import BuildConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import atomic, locked, write_text
 from embryo_dist.shards import findings
+from embryo_dist.shards.cutting import Cutter
 from embryo_dist.shards.frames import Moment, Rejection
-from embryo_dist.shards.index import Index, scan
 from embryo_dist.shards.manifest import BUILD_RECORD
-from embryo_dist.shards.moments import moments
 from embryo_dist.shards.packing import pack
 from embryo_dist.shards.plan import Plan, make_plan
 from embryo_dist.shards.reading import Shards, open_shards
-from embryo_dist.shards.samples import Cutter
+from embryo_dist.shards.sources.index import Index, scan
+from embryo_dist.shards.sources.moments import moments
 from embryo_dist.shards.spool import open_spool
 from embryo_dist.shards.tiles import Mask, find_masks
 from embryo_dist.terminal import say, track

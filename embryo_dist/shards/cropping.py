@@ -11,12 +11,12 @@ import numpy as np
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
-from embryo_dist.shards.decoding import to_8_bits
 from embryo_dist.shards.frames import Moment, Rejection, Sample, Unreadable
 from embryo_dist.shards.identifiers import match, nearest_ids
 from embryo_dist.shards.locate import Location, locate
 from embryo_dist.shards.sheets import BLANKS, EMBRYO, read_sheet
 from embryo_dist.shards.sources import videos
+from embryo_dist.shards.sources.decoding import to_8_bits
 from embryo_dist.shards.sources.listing import read_frame, unreadable
 from embryo_dist.terminal import say
 

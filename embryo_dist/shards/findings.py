@@ -1,13 +1,10 @@
 """What a build tells the user. Files name embryos; the terminal, which may be a log, only counts them."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
 
 from embryo_dist.config.preprocessing import Preprocessing
-from embryo_dist.shards.contact import MOST_CROPS, MOST_EMPTY, write_contact_sheet
-from embryo_dist.shards.reading import Pixels
 from embryo_dist.shards.splitting import MOST_CLASSES, SPLITS
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
@@ -46,23 +43,6 @@ def write_duplicates(samples: pd.DataFrame, labels: list[str], path: Path) -> No
         f"{len(table):,} samples have an identical image under another id, and share its split; "
         f"{(conflicts != '').sum():,} of them have conflicting labels. See {path.name}."
     )
-
-
-def show_crops(
-    samples: pd.DataFrame, rejections: pd.DataFrame, read: Callable[[int], Pixels], colour: bool, path: Path
-) -> None:
-    """The least certain crops first, and after them wells that were taken for empty."""
-
-    def when(hpi: float) -> str:
-        return "" if pd.isna(hpi) else f"{hpi:g} h  "
-
-    crops = []
-    for row in samples.loc[samples["confidence"].sort_values(kind="stable").index[:MOST_CROPS]].itertuples():
-        found = "" if pd.isna(row.confidence) else f"x {row.x:.0f}  y {row.y:.0f}  ({row.confidence:.2f})"
-        crops.append((row.embryo, when(row.hpi) + found, read(row.stored)))
-    for row in rejections[rejections["stored"].notna()].head(MOST_EMPTY).itertuples():
-        crops.append((row.embryo, f"{when(row.hpi)}LEFT OUT: empty", read(row.stored)))
-    write_contact_sheet(crops, colour, path)
 
 
 def summarise(

@@ -11,6 +11,7 @@ from embryo_dist.config.schema import to_values
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
 from embryo_dist.shards import findings
+from embryo_dist.shards.contact_sheet import write_contact_sheet
 from embryo_dist.shards.extending import with_old_rejections, with_old_samples
 from embryo_dist.shards.labels import IDENTITY
 from embryo_dist.shards.manifest import LEADING_COLUMNS, TRAILING_COLUMNS, Manifest
@@ -50,7 +51,7 @@ def pack(plan: Plan, spool: Spool) -> None:
     _write_rejections(plan, rejections)
     findings.summarise(samples, rejections, labels, stored)
     findings.write_duplicates(samples, labels, config.out / "duplicates.csv")
-    findings.show_crops(samples, rejections, read, stored.colour, config.out / "contact_sheet.png")
+    write_contact_sheet(samples, rejections, read, stored.colour, config.out / "contact_sheet.png")
     manifest = Manifest(
         synthetic=config.synthetic,
         preprocessing=stored,

@@ -9,12 +9,12 @@ import numpy as np
 from embryo_dist.config.detector import DetectorConfig
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
-from embryo_dist.shards.decoding import decode, to_8_bits
 from embryo_dist.shards.detector import thumbnail
 from embryo_dist.shards.frames import Frame, Unreadable
-from embryo_dist.shards.index import scan
 from embryo_dist.shards.locate import locate
 from embryo_dist.shards.sheets import BLANKS, Sheet, read_sheet
+from embryo_dist.shards.sources.decoding import decode, to_8_bits
+from embryo_dist.shards.sources.index import scan
 from embryo_dist.shards.sources.listing import read_frame
 from embryo_dist.terminal import say, track
 

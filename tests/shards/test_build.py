@@ -9,7 +9,8 @@ import pytest
 
 from embryo_dist.config.shards import SourceOptions, VerifyConfig
 from embryo_dist.errors import UserError
-from embryo_dist.shards.samples import Rejection, read_samples
+from embryo_dist.shards.frames import Rejection
+from embryo_dist.shards.samples import read_samples
 from embryo_dist.shards.verify import verify_shards
 from embryo_dist.tables import read_table
 from tests.shards.exports import (

@@ -7,7 +7,7 @@ from PIL import Image
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
-from embryo_dist.shards import findings
+from embryo_dist.shards import contact_sheet
 from embryo_dist.shards.samples import read_samples
 from tests.shards import wells
 from tests.shards.exports import build, noise, pixels_of, reasons, save
@@ -47,10 +47,8 @@ def test_empty_wells_are_left_out_and_the_least_certain_shown_first(tmp_path, mo
     for one in marked:
         save(tmp_path / "frames" / one.name, one.frame)
     save(tmp_path / "frames/nothing.png", wells.synthetic_empty_frames(1)[0])
-    shown, write = [], findings.write_contact_sheet
-    monkeypatch.setattr(
-        findings, "write_contact_sheet", lambda *sheet: shown.extend(sheet[0]) or write(*sheet)
-    )
+    shown, write = [], contact_sheet._lay_out
+    monkeypatch.setattr(contact_sheet, "_lay_out", lambda *sheet: shown.extend(sheet[0]) or write(*sheet))
     shards = build(tmp_path / "out", images=tmp_path / "frames", crop="detect")
     assert reasons(shards) == {"nothing": "empty well"}
     found = shards.samples.set_index("embryo")[["x", "y", "confidence"]].astype(float)

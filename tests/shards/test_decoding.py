@@ -9,8 +9,8 @@ import tifffile
 from PIL import Image
 
 from embryo_dist.errors import UserError
-from embryo_dist.shards.decoding import decode_bytes, to_8_bits
 from embryo_dist.shards.frames import Unreadable
+from embryo_dist.shards.sources.decoding import decode_bytes, to_8_bits
 from tests.shards.exports import build, encode, noise, reasons, save
 
 RAMP = np.tile(np.arange(256, dtype=np.uint8), (8, 1))

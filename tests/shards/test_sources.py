@@ -13,7 +13,7 @@ from PIL import Image
 from embryo_dist.config.schema import from_values, read_yaml
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.errors import UserError
-from embryo_dist.shards.pattern import Pattern
+from embryo_dist.shards.sources.pattern import Pattern
 from tests.shards.exports import PLANES, build, database, encode, noise, pixels_of, reasons, save, stack
 
 RECIPES = Path(__file__).parents[2] / "shards"

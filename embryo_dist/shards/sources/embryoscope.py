@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from embryo_dist.config.shards import SourceOptions
-from embryo_dist.shards.decoding import decode_bytes
 from embryo_dist.shards.frames import Frame, Unreadable
+from embryo_dist.shards.sources.decoding import decode_bytes
 
 SUFFIXES = (".pdb",)
 

@@ -7,8 +7,8 @@ from PIL import ImageSequence
 
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
-from embryo_dist.shards.decoding import decode, opened
 from embryo_dist.shards.frames import Frame
+from embryo_dist.shards.sources.decoding import decode, opened
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 MOST_PLANES = 21

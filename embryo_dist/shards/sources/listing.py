@@ -8,11 +8,11 @@ import numpy as np
 
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
-from embryo_dist.shards.decoding import TooLarge
 from embryo_dist.shards.frames import Frame, Rejection, Unreadable
 from embryo_dist.shards.manifest import BUILD_RECORD
-from embryo_dist.shards.pattern import Pattern
 from embryo_dist.shards.sources import embryoscope, images, nantes, slides, tars, videos
+from embryo_dist.shards.sources.decoding import TooLarge
+from embryo_dist.shards.sources.pattern import Pattern
 
 _KINDS = {suffix: kind for kind in (images, videos, embryoscope, tars, slides) for suffix in kind.SUFFIXES}
 

@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from embryo_dist.errors import UserError
-from embryo_dist.shards.decoding import TooLarge, check_size, decode, opened, to_8_bits
 from embryo_dist.shards.frames import Unreadable
+from embryo_dist.shards.sources.decoding import TooLarge, check_size, decode, opened, to_8_bits
 
 SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".bif", ".svslide")
 MAX_SLIDE_PIXELS = 10**11

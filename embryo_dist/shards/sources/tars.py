@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from embryo_dist.shards.decoding import MAX_PIXELS, TooLarge, decode_bytes, recolour
 from embryo_dist.shards.frames import Frame, Unreadable
 from embryo_dist.shards.sources import images
+from embryo_dist.shards.sources.decoding import MAX_PIXELS, TooLarge, decode_bytes, recolour
 
 SUFFIXES = (".tar",)
 _MAX_NOTE_BYTES = 2**20

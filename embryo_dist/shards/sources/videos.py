@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 
 from embryo_dist.config.shards import SourceOptions
-from embryo_dist.shards.decoding import check_size, recolour
 from embryo_dist.shards.frames import Frame, Unreadable
+from embryo_dist.shards.sources.decoding import check_size, recolour
 
 SUFFIXES = (".avi", ".mp4", ".mov", ".mkv", ".wmv")
 MAX_FRAMES = 100_000

@@ -1,9 +1,10 @@
 """The contact sheet: the crops that most need a look."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
 from embryo_dist.files import atomic
@@ -14,7 +15,24 @@ MOST_CROPS, MOST_EMPTY = 100, 20
 COLUMNS, SIDE, CAPTION, GAP = 10, 160, 30, 4
 
 
-def write_contact_sheet(crops: Sequence[tuple[str, str, Pixels]], colour: bool, path: Path) -> None:
+def write_contact_sheet(
+    samples: pd.DataFrame, rejections: pd.DataFrame, read: Callable[[int], Pixels], colour: bool, path: Path
+) -> None:
+    """The least certain crops first, and after them wells that were taken for empty."""
+
+    def when(hpi: float) -> str:
+        return "" if pd.isna(hpi) else f"{hpi:g} h  "
+
+    crops = []
+    for row in samples.loc[samples["confidence"].sort_values(kind="stable").index[:MOST_CROPS]].itertuples():
+        found = "" if pd.isna(row.confidence) else f"x {row.x:.0f}  y {row.y:.0f}  ({row.confidence:.2f})"
+        crops.append((row.embryo, when(row.hpi) + found, read(row.stored)))
+    for row in rejections[rejections["stored"].notna()].head(MOST_EMPTY).itertuples():
+        crops.append((row.embryo, f"{when(row.hpi)}LEFT OUT: empty", read(row.stored)))
+    _lay_out(crops, colour, path)
+
+
+def _lay_out(crops: Sequence[tuple[str, str, Pixels]], colour: bool, path: Path) -> None:
     """Lay out each crop, by its central plane, over its embryo's id and a note."""
     rows, columns = -(-len(crops) // COLUMNS), min(len(crops), COLUMNS)
     sheet = Image.new("RGB", (columns * (SIDE + GAP) + GAP, rows * (SIDE + CAPTION + GAP) + GAP), "white")

@@ -12,7 +12,7 @@ from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
 from embryo_dist.shards.frames import Frame, Rejection
 from embryo_dist.shards.sources.listing import list_frames
-from embryo_dist.shards.times import set_times
+from embryo_dist.shards.sources.times import set_times
 from embryo_dist.terminal import say
 
 FRAMES_BETWEEN_LINES = 500_000

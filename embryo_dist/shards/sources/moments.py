@@ -6,7 +6,7 @@ from pathlib import Path
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.errors import UserError
 from embryo_dist.shards.frames import Frame, Moment, Rejection
-from embryo_dist.shards.index import Index
+from embryo_dist.shards.sources.index import Index
 
 SAME_MOMENT = 0.1
 """The hours within which the planes of one stack are taken."""
