@@ -1,7 +1,7 @@
 """From exports and labels to tar shards, and back out of them. `build` runs the steps in this order.
 
 list      sources/: each kind of export, the index of its frames, and the moments chosen from it
-describe  sheets, identifiers, dates -> labels -> roster -> plan
+describe  sheets, identifiers, dates, numerals -> labels -> roster -> plan
 cut       cutting: cropping (locate or detector), or tiles -> spool
 pack      packing: extending, holdout, splitting -> writing, manifest, findings, contact_sheet
 read      stores -> reading -> task, verify; samples cuts an export for `predict`

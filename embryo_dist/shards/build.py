@@ -23,10 +23,15 @@ from embryo_dist.shards.spool import open_spool
 from embryo_dist.shards.tiles import Mask, find_masks
 from embryo_dist.terminal import say, track
 
+_RECORD_VERSION = "0.1.0"
+"""Not the package's version: a later release must know a finished folder, though it cuts a spool again."""
+
 
 def build_shards(config: BuildConfig) -> Shards:
     """Build shards in `config.out`. The same call again carries on, or finds them done."""
     out = config.out
+    if out.is_file():
+        raise UserError(f"{out} is a file: choose an empty or new folder for --out.")
     if not (out / BUILD_RECORD).exists() and any(not file.name.startswith(".") for file in out.glob("*")):
         raise UserError(f"{out} already holds other files: choose an empty or new --out.")
     old = open_shards(config.extend) if config.extend else None
@@ -49,7 +54,7 @@ def build_shards(config: BuildConfig) -> Shards:
                 return open_shards(out)
             write_text(out / BUILD_RECORD, inputs)
             findings.announce(plan.wanted, len(embryos))
-            with open_spool(out / ".spool", frames) as spool:
+            with open_spool(out / ".spool", f"{__version__} {frames}") as spool:
                 done, total = spool.done(), len(embryos) * max(len(plan.wanted.hpi), 1)
                 if done:
                     say(f"resuming from {done:,} of {total:,}")
@@ -74,11 +79,12 @@ def _frames_hash(plan: Plan, chosen: Iterable[Moment | Rejection], masks: Mappin
 
     config = plan.config
     centres = config.centres and config.centres.read_bytes()
-    digest = hashlib.sha256(repr((__version__, plan.wanted, config.keep_empty, centres)).encode())
+    digest = hashlib.sha256(repr((_RECORD_VERSION, plan.wanted, config.keep_empty, centres)).encode())
     for mask in masks.values():
         digest.update(repr((mask, state(mask.path))).encode())
     for moment in chosen:
-        files = [state(frame.path) for frame in moment.frames] if isinstance(moment, Moment) else []
+        frames = (*moment.frames, moment.guide) if isinstance(moment, Moment) else ()
+        files = [state(frame.path) for frame in frames if frame]
         digest.update(repr((moment, files)).encode())
     return digest.hexdigest()
 

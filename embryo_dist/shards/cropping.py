@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import cv2
@@ -11,17 +11,20 @@ import numpy as np
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
+from embryo_dist.runs import Run
 from embryo_dist.shards.frames import Moment, Rejection, Sample, Unreadable
 from embryo_dist.shards.identifiers import match, nearest_ids
 from embryo_dist.shards.locate import Location, locate
 from embryo_dist.shards.sheets import BLANKS, EMBRYO, read_sheet
 from embryo_dist.shards.sources import videos
-from embryo_dist.shards.sources.decoding import to_8_bits
+from embryo_dist.shards.sources.decoding import filled_bits, to_8_bits
 from embryo_dist.shards.sources.listing import read_frame, unreadable
 from embryo_dist.terminal import say
 
 EMPTY_WELL = "empty well"
 SMALLEST_FRAME = 32
+NEAREST_EDGE = 10
+"""A centre of fewer pixels is a share of the frame, or 1,260 misread."""
 CAPTION_HEIGHT, CAPTION_WIDTH = 0.08, 0.28
 """The share of a frame, in each bottom corner, where incubators write the well and the time."""
 
@@ -35,50 +38,64 @@ class Cropper:
     wanted: Preprocessing
     find: Callable[[np.ndarray], Location]
     centres: Centres
+    depths: set[int] = field(default_factory=set)
+    """The bit depths that 16-bit stacks have been taken to have."""
 
     def __call__(self, moment: Moment) -> Sample | Rejection:
-        embryo, hpi, planes = moment.embryo, moment.hpi, []
-        for frame in moment.frames:
+        embryo, hpi, size, read = moment.embryo, moment.hpi, self.wanted.size, {}
+        middle = moment.frames[len(moment.frames) // 2]
+        for frame in dict.fromkeys((*moment.frames, moment.guide or middle)):
             try:
-                planes.append(read_frame(frame, self.wanted.colour))
+                read[frame] = read_frame(frame, self.wanted.colour)
             except (Unreadable, OSError) as error:
                 return unreadable(embryo, hpi, frame.path, error)
-        if len({plane.shape for plane in planes}) > 1:
+        if len({plane.shape for plane in read.values()}) > 1:
             return Rejection(embryo, hpi, "focal planes of different sizes")
-        planes = to_8_bits(planes, self.wanted.bit_depth)
-        middle = len(planes) // 2
+        stack = [read[frame] for frame in moment.frames]
+        planes = to_8_bits(stack, self.wanted.bit_depth)
         height, width = planes[0].shape[:2]
-        digest, frame_hpi = digest_of(planes[middle]), moment.frames[middle].hpi
-        if self.wanted.crop == "detect" or moment.frames[0].path.lower().endswith(videos.SUFFIXES):
+        digest = digest_of(planes[len(planes) // 2])
+        if self.wanted.crop == "detect" or middle.path.lower().endswith(videos.SUFFIXES):
             planes = [_without_captions(plane) for plane in planes]
         if self.wanted.crop == "none":
-            pixels = np.dstack([resize(plane, self.wanted.size) for plane in planes])
-            return Sample(embryo, hpi, pixels, width / 2, height / 2, digest, frame_hpi)
+            self._check_depth(stack)
+            return Sample(embryo, hpi, _resized(planes, size), width / 2, height / 2, digest, middle.hpi)
         if min(height, width) < SMALLEST_FRAME:
             return Rejection(
                 embryo, hpi, "too small to find an embryo in", "use --crop none for ready-made crops"
             )
-        found = self._locate(moment, planes[middle])
+        guide = planes[len(planes) // 2]
+        if moment.guide:
+            guide = _without_captions(*to_8_bits([read[moment.guide]], self.wanted.bit_depth))
+        found = self._locate(moment, guide)
         if not (found.present or self.source.keep_empty):
-            well = np.dstack([resize(plane, self.wanted.size) for plane in planes])  # For the contact sheet.
-            return Rejection(embryo, hpi, EMPTY_WELL, "if it is not, give its centre with --centres", well)
+            mend = "if it is not, give its centre with --centres"
+            return Rejection(embryo, hpi, EMPTY_WELL, mend, _resized(planes, size))
+        self._check_depth(stack)
         side = round(self.wanted.window_at(hpi) * min(height, width))
-        pixels = np.dstack([resize(_window(plane, found, side), self.wanted.size) for plane in planes])
-        x, y, confidence = (
-            round(float(found.x), 1),
-            round(float(found.y), 1),
-            round(float(found.confidence), 3),
-        )
-        return Sample(embryo, hpi, pixels, x, y, digest, frame_hpi, confidence, bool(found.diameter > side))
+        pixels = _resized([_window(plane, found, side) for plane in planes], size)
+        x, y, confidence = round(found.x, 1), round(found.y, 1), round(found.confidence, 3)
+        return Sample(embryo, hpi, pixels, x, y, digest, middle.hpi, confidence, found.diameter > side)
+
+    def _check_depth(self, stack: list[np.ndarray]) -> None:
+        """Dim frames from one camera would otherwise be stored 16 times brighter than the rest."""
+        if not self.wanted.bit_depth and (depth := filled_bits(stack)):
+            self.depths.add(depth)
+            if len(depths := sorted(self.depths)) > 1:
+                raise UserError(
+                    f"Some 16-bit files fill {depths[0]} bits and others {depths[-1]}, so they would be "
+                    "scaled differently: give the camera's --bit-depth."
+                )
 
     def _locate(self, moment: Moment, plane: np.ndarray) -> Location:
         given = self.centres.get((moment.embryo, moment.hpi)) or self.centres.get((moment.embryo, None))
         if not given:
             return self.find(plane)
         x, y = given
-        if not (0 <= x <= plane.shape[1] and 0 <= y <= plane.shape[0]):
+        if not (NEAREST_EDGE <= x <= plane.shape[1] and NEAREST_EDGE <= y <= plane.shape[0]):
             raise UserError(
-                f"--centres puts {moment.embryo} outside its frame: give x and y in frame pixels."
+                f"--centres puts {moment.embryo} at x {x:g}, y {y:g}, outside its frame or at the edge: "
+                "give frame pixels, with no mark between thousands."
             )
         return Location(x, y, diameter=0, confidence=1, present=True)
 
@@ -103,7 +120,12 @@ def cropper(source: SourceOptions, wanted: Preprocessing, embryos: Collection[st
 def detector_hash(detector: Path | None) -> str | None:
     if detector is None:
         return None
-    with (detector / "model.safetensors" if detector.is_dir() else detector).open("rb") as weights:
+    path = Run(detector).model_file if detector.is_dir() else detector
+    if not path.is_file():
+        raise UserError(
+            f"There is no detector at {detector}: name the --out of a finished `shards detector`."
+        )
+    with path.open("rb") as weights:
         return hashlib.file_digest(weights, "sha256").hexdigest()
 
 
@@ -114,6 +136,10 @@ def digest_of(pixels: np.ndarray) -> str:
 def resize(pixels: np.ndarray, size: int) -> np.ndarray:
     shrinks = min(pixels.shape[:2]) >= size
     return cv2.resize(pixels, (size, size), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+
+
+def _resized(planes: list[np.ndarray], size: int) -> np.ndarray:
+    return np.dstack([resize(plane, size) for plane in planes])
 
 
 def _without_captions(plane: np.ndarray) -> np.ndarray:
@@ -139,7 +165,9 @@ def _read_centres(path: Path, embryos: Collection[str], hours: tuple[float, ...]
     meant = match((row["embryo"] for _, row in rows), embryos)
     centres: Centres = {}
     for line, row in rows:
-        if (name := row["embryo"]) not in meant:
+        if not (name := row["embryo"]):
+            raise UserError(f"Row {line} of {path} names no embryo: fill it in, or delete the row.")
+        if name not in meant:
             near = nearest_ids([name], embryos)[name]
             raise UserError(f"Row {line} of {path} names {name!r}, which has no images: did you mean {near}?")
         hpi = None if not hours or row.get("hpi", "").lower() in BLANKS else sheet.number(line, row, "hpi")

@@ -1,6 +1,6 @@
 """What goes into the cropper, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,8 @@ class Moment:
     frames: tuple[Frame, ...]
     corner: tuple[int, int] | None = None
     """A tile's top left pixel."""
+    guide: Frame | None = field(default=None, repr=False)
+    """The plane to find the embryo in, where it is not the middle of `frames`."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,7 @@
 """The label table, matched to the embryos that have images."""
 
 import fnmatch
-import re
 from collections.abc import Collection, Iterable, Mapping
-from decimal import Decimal
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +12,7 @@ from embryo_dist.errors import UserError
 from embryo_dist.shards.dates import in_iso_form
 from embryo_dist.shards.identifiers import loose, match
 from embryo_dist.shards.manifest import OWN_COLUMNS
+from embryo_dist.shards.numerals import decimal_marks, plain, reads_two_ways
 from embryo_dist.shards.sheets import BLANKS, EMBRYO, SLIDE, WELL, Sheet, heading, read_sheet
 from embryo_dist.terminal import say
 
@@ -33,7 +32,6 @@ _HEADINGS = {
 _SPELLINGS = (("embryo",), ("slide", "well"), ("slide", "embryo"), ("patient", "embryo"), ("slide",))
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "": ""}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
-_FRACTION = re.compile(r"[-+]?\d+[.,]\d+(e[-+]\d\d?)?")
 
 
 def read_labels(path: Path, source: SourceOptions, embryos: Collection[str]) -> pd.DataFrame:
@@ -54,8 +52,12 @@ def read_labels(path: Path, source: SourceOptions, embryos: Collection[str]) -> 
     table = _cells(sheet, columns)
     ids = _ids(table, embryos, path)
     table = table.drop(columns=["embryo", "slide", "well"], errors="ignore")
-    for name in table:
-        table[name] = tidy(table[name]) if name not in ("patient", "cycle") else _one_spelling(table[name])
+    _check_numbers(table.drop(columns=list(IDENTITY), errors="ignore"), path)
+    for name, cells in table.items():
+        if name in ("patient", "cycle"):
+            table[name] = one_spelling(cells.where(~cells.str.lower().isin(BLANKS | {"-"}), ""))
+        else:
+            table[name] = tidy(cells)
     if "split" in table:
         if unknown := table["split"][~table["split"].isin(_SPLITS)].to_dict():
             line, word = next(iter(unknown.items()))
@@ -102,28 +104,40 @@ def _ids(table: pd.DataFrame, embryos: Collection[str], path: Path) -> pd.Series
     return best
 
 
+def _check_numbers(table: pd.DataFrame, path: Path) -> None:
+    """Refuse a 1,250 or 1.250 that its column does not explain, unless it has the table's decimal mark."""
+    shown = {name: decimal_marks(cell.lower() for cell in table[name].unique()) for name in table}
+    usual = "," if set().union(*shown.values()) == {","} else "."
+    for name in (name for name in table if not shown[name]):
+        for line, cell in table[name].drop_duplicates().items():
+            if reads_two_ways(cell) and usual not in cell:
+                raise UserError(
+                    f"Row {line} of {path} has {cell} for {name}, which could be {cell}0 or "
+                    f"{plain(cell, usual)}: write the column in one such way, or leave it out with --keep."
+                )
+
+
+def one_spelling(ids: pd.Series) -> pd.Series:
+    """P07, p7 and P7 are one patient: taking them for two could put her in two splits."""
+    first: dict[str, str] = {}
+    longest_first = sorted(set(ids), key=lambda name: (-len(name), name))
+    return ids.map({name: first.setdefault(loose(name), name) for name in longest_first})
+
+
 def tidy(values: pd.Series) -> pd.Series:
     """One spelling for one label: lower case, 35.5 for 35,50, 1 for 1.0, ISO dates, "" for no label."""
 
     def spell(value: str) -> str:
         value = " ".join(value.lower().split())
-        if _FRACTION.fullmatch(value):
-            return format(Decimal(value.replace(",", ".")).normalize(), "f")
-        return "" if value in blanks else value.removesuffix(".")
+        return "" if value in blanks else plain(value.removesuffix("."), mark)
 
     distinct = set(values)
+    marks = decimal_marks(value.lower() for value in distinct)
+    mark = marks.pop() if len(marks) == 1 else None
     blanks = BLANKS if "+" in distinct else BLANKS | {"-", "--", "–"}
     spelt = {value: spell(value) for value in distinct}
     days = in_iso_form(set(spelt.values()) - {""})
     return values.map({value: days.get(text, text) for value, text in spelt.items()})
-
-
-def _one_spelling(ids: pd.Series) -> pd.Series:
-    """P07, p7 and P7 are one patient: taking them for two could put her in two splits."""
-    first: dict[str, str] = {}
-    longest_first = sorted(set(ids), key=lambda name: (-len(name), name))
-    spelt = {name: first.setdefault(loose(name), name) for name in longest_first}
-    return ids.map(spelt).where(~ids.str.lower().isin(BLANKS | {"-"}), "")
 
 
 def _merge_rows(table: pd.DataFrame, ids: pd.Series, path: Path) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -56,7 +57,7 @@ def pack(plan: Plan, spool: Spool) -> None:
         synthetic=config.synthetic,
         preprocessing=stored,
         labels={name: tuple(sorted(set(samples[name].unique()) - {""})) for name in labels},
-        group_by=config.group_by,
+        group_by=_grouping(plan, samples),
         test_where=config.test_where,
         test_after=config.test_after,
         shards=shards,
@@ -91,6 +92,13 @@ def _split(plan: Plan, samples: pd.DataFrame, labels: list[str]) -> tuple[pd.Dat
     samples, groups = samples[~between], groups[~between]
     split = assign_splits(samples, groups, labels, plan.config.seed, test_is_fixed=plan.holds_out)
     return shuffled(samples.assign(split=split)), parted.drop_duplicates()
+
+
+def _grouping(plan: Plan, samples: pd.DataFrame) -> Literal["patient", "embryo"]:
+    """Reports warn of a split by embryo, which lasts until the old embryos are given patients."""
+    if plan.old and plan.old.manifest.group_by == "embryo" and (samples["patient"] == owners(samples)).any():
+        return "embryo"
+    return plan.config.group_by
 
 
 def _write_rejections(plan: Plan, rejections: pd.DataFrame) -> None:

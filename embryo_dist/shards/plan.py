@@ -55,7 +55,7 @@ def make_plan(config: BuildConfig, index: Index, imaged: pd.DataFrame, old: Shar
 def _resolve(config: BuildConfig, index: Index) -> Preprocessing:
     """The options' preprocessing; what they leave open is taken from the frames."""
     crop = config.crop or ("none" if config.tile else "detect")
-    planes = _planes(config.planes, index.planes())
+    planes = _planes(config.planes, index)
     colour = crop == "none" and planes == (0,)
     if config.tile and not colour:
         raise UserError("Tiles are cut from images of one plane: take {focal} out of --pattern.")
@@ -101,16 +101,12 @@ def _tiling(config: BuildConfig) -> Tiling | None:
     return Tiling(side=config.tile, min_tissue=config.min_tissue, max_tiles=config.max_tiles)
 
 
-def _planes(asked: tuple[float, ...], held: dict[float, int]) -> tuple[float, ...]:
-    if absent := set(asked) - set(held):
-        choices = ", ".join(f"{plane:g}" for plane in held)
+def _planes(asked: tuple[float, ...], index: Index) -> tuple[float, ...]:
+    if absent := set(asked) - set(index.planes):
+        choices = ", ".join(f"{plane:g}" for plane in index.planes)
         raise UserError(f"No embryo has the focal plane {min(absent):g}: choose --planes from {choices}.")
-    if asked:
-        return tuple(sorted(set(asked)))
-    # A few embryos with odd planes must not decide for all the rest.
-    usual = [plane for plane, count in held.items() if 4 * count >= max(held.values())]
-    middle = usual.index(0) if 0 in usual[1:-1] else len(usual) // 2
-    return tuple(usual[max(middle - 1, 0) : middle + 2])
+    _, central = index.central_planes()
+    return tuple(sorted(set(asked))) or central
 
 
 def _window(crop_size: int | None, index: Index) -> float | None:

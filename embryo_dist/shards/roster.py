@@ -6,13 +6,13 @@ from embryo_dist.config.shards import BuildConfig, SourceOptions
 from embryo_dist.errors import UserError
 from embryo_dist.shards.frames import Rejection
 from embryo_dist.shards.identifiers import loose, nearest_ids
-from embryo_dist.shards.labels import IDENTITY, group_grades, read_labels, tidy
+from embryo_dist.shards.labels import IDENTITY, group_grades, one_spelling, read_labels, tidy
 from embryo_dist.shards.reading import Shards
 
 
 def describe(source: SourceOptions, imaged: pd.DataFrame, also: pd.Index | None = None) -> pd.DataFrame:
     """The label table's rows, filled in from the paths; with no table, what the paths say of `imaged`."""
-    from_paths = imaged.assign(label=tidy(imaged["label"]))
+    from_paths = imaged.assign(patient=one_spelling(imaged["patient"]), label=tidy(imaged["label"]))
     from_paths = from_paths.loc[:, (from_paths != "").any()]
     if not source.labels:
         return from_paths
@@ -27,8 +27,10 @@ def describe(source: SourceOptions, imaged: pd.DataFrame, also: pd.Index | None 
                 f"Embryo {embryo} has conflicting labels, {said[embryo]} in its path and {typed[embryo]} "
                 f"in {source.labels}: correct one."
             )
+        if name == "patient":  # A blank is the patient whom the table names for the same folder.
+            said = typed.where(typed != "").groupby(said.where(said != "")).transform("first").fillna(said)
         table[name] = typed.where(typed != "", said)
-    return table
+    return table.assign(patient=one_spelling(table["patient"])) if "patient" in table else table
 
 
 def make_roster(
@@ -83,8 +85,9 @@ def _earlier(old: Shards) -> pd.DataFrame:
 
 
 def _keep_earlier(roster: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
-    """New labels replace old ones, and the old stay where there are none. An old split always stays."""
-    merged = roster.where(roster != "").combine_first(earlier).fillna("")
+    """New labels replace old ones, blanks too; other rows and columns stay, and so does every split."""
+    unsaid = {name: roster[name].where(roster[name] != "") for name in IDENTITY if name in roster}
+    merged = roster.assign(**unsaid).combine_first(earlier).fillna("")
     if (moved := merged["split"][earlier.index] != earlier["split"]).any():
         embryo = moved.idxmax()
         raise UserError(

@@ -9,7 +9,8 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,11 +18,13 @@ from typing import NamedTuple
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
+from embryo_dist.shards.numerals import plain
 
 MAX_BYTES = 200 * 10**6
 MAX_COLUMNS = 1000
 HEADER_WITHIN = 50
 _LONGEST_LINE = 2**20
+_MERGE = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d+:[A-Z]{1,3}\d+)"')
 BLANKS = frozenset({"", "na", "n/a", "n.a.", "#n/a", "nd", "n/d", "n.d.", "nan", "null", "?"})
 BLANKS |= {"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
 
@@ -64,7 +67,7 @@ class Sheet:
 
     def number(self, line: int, row: dict[str, str], column: str) -> float:
         try:
-            value = float(row[column].replace(",", ".").replace("\N{MINUS SIGN}", "-").removesuffix("h"))
+            value = float(plain(row[column].lower().replace("\N{MINUS SIGN}", "-").removesuffix("h").strip()))
         except ValueError:
             value = math.nan
         if not math.isfinite(value):
@@ -76,6 +79,10 @@ class Sheet:
 
 def read_sheet(path: Path, headings: Headings, needs: Sequence[str], sheet: str | None = None) -> Sheet:
     """The table whose header has one of the columns in `needs`."""
+    if not path.is_file():
+        raise UserError(
+            f"{path} {'is a folder' if path.is_dir() else 'does not exist'}: name a CSV or .xlsx file."
+        )
     is_excel = zipfile.is_zipfile(path)
     if path.suffix.lower() in (".xls", ".ods", ".numbers"):
         raise UserError(f"{path} is in a format that cannot be read: save it as .xlsx or CSV.")
@@ -192,6 +199,24 @@ def _excel(path: Path, sheet: str | None) -> dict[str, Callable[[], Rows]]:
 
     def reader(title: str) -> Callable[[], Rows]:
         pages[title].reset_dimensions()  # Exporters often state them wrongly.
-        return lambda: ([_text(cell) for cell in row] for row in pages[title].iter_rows(values_only=True))
+        with zipfile.ZipFile(path) as parts:  # openpyxl finds merges only by holding every cell.
+            merges = _MERGE.findall(parts.read(pages[title]._worksheet_path))
+        spans = [openpyxl.utils.range_boundaries(merge.decode()) for merge in merges]
+        return lambda: _unmerged(pages[title].iter_rows(values_only=True), spans)
 
     return {title: reader(title) for title in ([sheet] if sheet else pages)}
+
+
+def _unmerged(rows: Iterable[Sequence[object]], spans: list[tuple[int, int, int, int]]) -> Rows:
+    """A cell that is merged down several rows, as a patient's often is, holds for each of them."""
+    starts = defaultdict(list)
+    for left, top, _, bottom in spans:
+        starts[top].append((left - 1, bottom))
+    held: dict[int, tuple[int, str]] = {}
+    for line, row in enumerate(rows, 1):
+        cells = dict(enumerate(map(_text, row)))
+        held = {place: kept for place, kept in held.items() if kept[0] >= line}
+        held |= {place: (bottom, cells.get(place, "")) for place, bottom in starts.get(line, ())}
+        if any(cells.values()):
+            cells |= {place: text for place, (_, text) in held.items()}
+        yield [cells.get(place, "") for place in range(max(cells, default=-1) + 1)]

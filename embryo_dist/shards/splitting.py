@@ -1,4 +1,4 @@
-"""Assign whole patients to train, val and test, with each label's classes in proportion."""
+"""Assign whole patients to train, val and test, or to folds, with each label's classes in proportion."""
 
 import hashlib
 from typing import Final
@@ -19,6 +19,8 @@ _OPEN = -1
 
 def link_patients(samples: pd.DataFrame) -> pd.Series:
     """Each sample's group: its patient, joined with any who share an identical image with her."""
+    if "digest" not in samples:
+        return samples["patient"]
     leader: dict[str, str] = {}
 
     def find(patient: str) -> str:
@@ -54,21 +56,40 @@ def assign_splits(
 ) -> pd.Series:
     """Each sample's split. A group keeps the split that any of its samples was given."""
     check_given(samples, groups)
+    given = pd.Index(SPLITS).get_indexer(samples["split"])
+    dealt = _deal(samples, groups, labels, seed, given, SHARES, [0, 1] if test_is_fixed else [0, 2, 1])
+    return pd.Series(pd.array(SPLITS, dtype=str).take(dealt), samples.index)
+
+
+def assign_folds(samples: pd.DataFrame, groups: pd.Series, labels: list[str], folds: int) -> np.ndarray:
+    """Each sample's fold, from 0. Like the split, it holds for all tasks and times."""
+    return _deal(samples, groups, labels, 0, np.full(len(samples), _OPEN), np.ones(folds), [*range(folds)])
+
+
+def _deal(
+    samples: pd.DataFrame,
+    groups: pd.Series,
+    labels: list[str],
+    seed: int,
+    given: np.ndarray,
+    shares: np.ndarray,
+    allowed: list[int],
+) -> np.ndarray:
+    """Each sample's index into `shares`: its group's `given` one, or else one of those `allowed`."""
     names = sorted(groups.unique(), key=lambda name: hashlib.sha256(f"{seed} {name}".encode()).digest())
     group = pd.Index(names).get_indexer(groups)
     chosen = np.full(len(names), _OPEN)
-    np.maximum.at(chosen, group, pd.Index(SPLITS).get_indexer(samples["split"]))
+    np.maximum.at(chosen, group, given)
     counts, classes = _strata(samples, labels, group, len(names))
-    allowed = [0, 1] if test_is_fixed else [0, 2, 1]
-    _reach_every_split(chosen, counts, classes, allowed)
-    held = np.stack([counts[chosen == split].sum(0) for split in range(3)]).astype(float)
-    weight = 1 / np.outer(SHARES, counts.sum(0))
+    _reach_every_split(chosen, counts, classes, shares, allowed)
+    held = np.stack([counts[chosen == split].sum(0) for split in range(len(shares))]).astype(float)
+    weight = 1 / np.outer(shares, counts.sum(0))
     for at in np.flatnonzero(chosen == _OPEN):
         # As seats go to parties by Sainte-Laguë: to the split that is furthest below its share.
         excess = ((2 * held + counts[at]) * weight) @ counts[at]
         chosen[at] = min(allowed, key=excess.__getitem__)
         held[chosen[at]] += counts[at]
-    return pd.Series(pd.array(SPLITS, dtype=str).take(chosen[group]), samples.index)
+    return chosen[group]
 
 
 def _strata(
@@ -92,14 +113,15 @@ def _strata(
 
 
 def _reach_every_split(
-    chosen: np.ndarray, counts: np.ndarray, classes: list[int], allowed: list[int]
+    chosen: np.ndarray, counts: np.ndarray, classes: list[int], shares: np.ndarray, allowed: list[int]
 ) -> None:
     """Give each split one group of each class: columns of few classes first, and their rarest class first."""
     present = counts > 0
     for stratum in np.lexsort((present.sum(0), classes)):
         for split in allowed:
             # Many small subgroups must not use up a small set's training patients.
-            room = split == 0 or (chosen == split).sum() < max(min(classes), len(chosen) / 5)
+            most = max(min(classes), len(chosen) / max(5, len(allowed)))
+            room = (split == 0 and shares[0] > shares[1]) or (chosen == split).sum() < most
             candidates = np.flatnonzero(present[:, stratum] & (chosen == _OPEN))
             if room and len(candidates) and not present[chosen == split, stratum].any():
                 chosen[candidates[0]] = split

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
 from embryo_dist.shards.reading import Shards
+from embryo_dist.shards.splitting import assign_folds, link_patients
 
 POSITIVE_WORDS = frozenset({
     "1", "1.0", "true", "yes", "y", "positive", "pos", "+", "viable", "good", "high", "top", "usable",
@@ -100,19 +101,18 @@ def _choose_positive(names: list[str], positive: str | None) -> str:
 
 
 def refolded(task: Task, folds: int, fold: int) -> Task:
-    """The task with one of `folds` stratified groups of patients as validation. Test stays as it is."""
-    from sklearn.model_selection import StratifiedGroupKFold
+    """The task with one of `folds` groups of patients as validation. Test stays as it is.
 
-    samples, rows = task.shards.samples, np.sort(np.r_[task.rows("train"), task.rows("val")])
-    patients, labels = samples["patient"].iloc[rows], task.labels(rows)
-    fewest = patients.groupby(labels).nunique().min()
+    The groups are the same for every task and time, so no run validates on whom its `--init` trained on.
+    """
+    samples, rows = task.shards.samples, np.r_[task.rows("train"), task.rows("val")]
+    groups, rest = link_patients(samples), samples["split"] != "test"
+    fewest = groups.iloc[rows].groupby(task.labels(rows)).nunique().min()
     if fewest < folds:
         raise UserError(
             f"One class of {task.column} has only {fewest} patients, too few for --folds {folds}."
         )
-    _, held_out = list(
-        StratifiedGroupKFold(folds, shuffle=True, random_state=0).split(rows, labels, patients)
-    )[fold]
-    dealt = np.where(samples["patient"].isin(patients.iloc[held_out]), "val", "train")
-    samples = samples.assign(split=samples["split"].where(samples["split"] == "test", dealt))
-    return replace(task, shards=replace(task.shards, samples=samples))
+    dealt = assign_folds(samples[rest], groups[rest], list(task.shards.manifest.labels), folds)
+    split = samples["split"].copy()
+    split[rest] = np.where(dealt == fold, "val", "train")
+    return replace(task, shards=replace(task.shards, samples=samples.assign(split=split)))

@@ -117,6 +117,9 @@ def test_prediction_reads_what_the_build_stored(tmp_path):
         ({"images": "/nowhere"}, "does not exist"),
         ({"test_where": "clinic=C"}, "holds out no embryo: clinic has a, b"),
         ({"test_where": "clinc=A"}, "did you mean clinic"),
+        ({"labels": "/nowhere.csv"}, "nowhere.csv does not exist: name a CSV"),
+        ({"labels": "/"}, "is a folder: name a CSV"),
+        ({"crop": "detect", "detector": "/nowhere"}, "no detector at /nowhere"),
         ({"every": 2}, "first and last hour"),
     ],
 )
@@ -267,3 +270,45 @@ def test_a_patient_on_both_sides_of_the_date_is_never_trained_on(tmp_path):
     extended = build(tmp_path / "next", **later, extend=tmp_path / "out")
     assert splits(extended) == splits(shards) | {"E42": "test"}
     assert set(reasons(extended)) == {"E0", "E40"}
+
+
+@pytest.mark.parametrize(
+    "table", [None, "embryo,patient\nE0,7\nE1,\nE2,\n", "embryo,patient\nE0,A\nE1,\nE2,\n"]
+)
+def test_a_patient_is_one_however_folders_and_table_spell_her(tmp_path, table):
+    for folder, embryo in (("007", "E0"), ("007", "E1"), ("7", "E2")):
+        stacks(tmp_path / "frames" / folder, [embryo])
+    shards = build(
+        tmp_path / "out", images=tmp_path / "frames", pattern="{patient}/" + PATTERN, hpi=115,
+        labels=table and save(tmp_path / "t.csv", table),
+    )  # fmt: skip
+    assert (len(shards.samples), shards.samples["patient"].nunique()) == (3, 1)
+
+
+def test_a_new_table_withdraws_a_label_and_leaves_other_columns(tmp_path):
+    options = clinic(tmp_path, range(3))
+    build(tmp_path / "old", **options)
+    save(options["labels"], "embryo,patient,quality\nE0,P0,Good\nE1,,\n")
+    new = build(tmp_path / "new", **options, extend=tmp_path / "old").samples.sort_values("embryo")
+    assert new[["patient", "quality", "clinic"]].values.tolist() == [
+        ["P0", "good", "b"],
+        ["P0", "", "b"],
+        ["P1", "good", "a"],
+    ]
+
+
+def test_a_split_by_embryo_is_still_declared_after_an_extension(tmp_path):
+    build(tmp_path / "old", **clinic(tmp_path / "a", [0, 2]), group_by="embryo")
+    for numbers, grouping in (([4], "embryo"), ([0, 2, 4], "patient")):
+        new = build(
+            tmp_path / f"new-{grouping}", **clinic(tmp_path / grouping, numbers), extend=tmp_path / "old"
+        )
+        assert new.manifest.group_by == grouping
+
+
+def test_a_later_release_knows_a_finished_folder(tmp_path, monkeypatch, capsys):
+    options = clinic(tmp_path, range(2))
+    build(tmp_path / "out", **options)
+    monkeypatch.setattr("embryo_dist.shards.build.__version__", "9.0")
+    build(tmp_path / "out", **options)
+    assert "already done" in capsys.readouterr().out

@@ -100,3 +100,36 @@ def test_prediction_remembers_the_bit_depth(tmp_path):
     shards = build(tmp_path / "out", images=images, bit_depth=10)
     (sample,) = read_samples(SourceOptions(images=images), shards.manifest.preprocessing)
     assert sample.pixels.min() == pixels_of(shards, "e").min() == 255
+
+
+@pytest.mark.parametrize("planes", [(45,), (0, 30, 45), (-45, -30)])
+def test_the_embryo_is_found_in_the_central_plane_whichever_are_stored(tmp_path, planes):
+    (marked,) = wells.synthetic_frames(1)
+    for focal in range(-45, 46, 15):
+        save(
+            tmp_path / f"frames/e_{focal}.png",
+            np.full_like(marked.frame, 100 + focal) if focal else marked.frame,
+        )
+    source = {"images": tmp_path / "frames", "pattern": "{embryo}_{focal}.png"}
+    shards = build(tmp_path / "out", **source, crop="detect", planes=planes)
+    assert marked.error(shards.samples[["x", "y"]].astype(float).iloc[0]) < 12
+    assert (pixels_of(shards, "e")[..., -1] == 100 + planes[-1]).all()
+    (sample,) = read_samples(SourceOptions(**source), shards.manifest.preprocessing)
+    np.testing.assert_array_equal(sample.pixels, pixels_of(shards, "e"))
+
+
+@pytest.mark.parametrize("centre", ["0.5;0.48", "250;1,260", "250;1 260"])
+def test_a_centre_that_is_not_in_frame_pixels_is_refused(tmp_path, centre):
+    images = save(tmp_path / "frames/e.png", noise(shape=(500, 500))).parent
+    centres = save(tmp_path / "centres.csv", f"embryo;x;y\ne;{centre}\n")
+    with pytest.raises(UserError, match="outside its frame or at the edge"):
+        build(tmp_path / "out", images=images, crop="detect", centres=centres)
+
+
+def test_a_dim_frame_is_never_stored_brighter_than_a_bright_one(tmp_path):
+    for name, level in (("dim", 4000), ("bright", 8000)):
+        save(tmp_path / f"frames/{name}.png", np.full((32, 32), level, np.uint16))
+    with pytest.raises(UserError, match=r"fill 12 bits and others 16.*--bit-depth"):
+        build(tmp_path / "out", images=tmp_path / "frames")
+    shards = build(tmp_path / "out", images=tmp_path / "frames", bit_depth=14)
+    assert [pixels_of(shards, name).max() for name in ("dim", "bright")] == [62, 125]

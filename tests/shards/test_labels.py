@@ -158,3 +158,35 @@ def test_a_column_of_days_is_stored_in_one_form(tmp_path):
 def test_dates_that_read_both_ways_are_refused():
     with pytest.raises(UserError, match="01/02/2023 could have the day or the month first"):
         held_out(pd.DataFrame({"date": ["01/02/2023", "05/05/2023"], "split": ""}), None, "2023-03-01")
+
+
+@pytest.mark.parametrize(
+    "doses",
+    [
+        ("1,250", "2,175.5"),
+        ("1.250", "2.175,5"),
+        ("1 250", "2 175,5"),
+        ("1'250", "2'175.50"),
+        ("1250", "2175,5"),
+    ],
+)
+def test_marks_between_thousands_are_told_from_decimal_marks(tmp_path, doses):
+    path = save(tmp_path / "t.csv", "embryo;dose\n7;{}\n12;{}\n".format(*doses))
+    assert read(path)["dose"].tolist() == ["1250", "2175.5"]
+
+
+@pytest.mark.parametrize(("usual", "other"), [".,", ",."])
+def test_three_decimals_are_read_only_with_the_tables_own_mark(tmp_path, usual, other):
+    table = f"embryo;age;dose\n7;35{usual}5;900\n12;41;1{{}}250\n"
+    assert read(save(tmp_path / "t.csv", table.format(usual)))["dose"].tolist() == ["900", "1.25"]
+    with pytest.raises(UserError, match=r"Row 3 .* has 1.250 for dose, which could be 1.2500 or 1250"):
+        read(save(tmp_path / "t.csv", table.format(other)))
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
+    rows = [["embryo", "patient", "birth"], [7, "P1", "yes"], [12], [], [120, "P2"]]
+    book = openpyxl.load_workbook(workbook(tmp_path / "t.xlsx", grades=rows))
+    for span in ("B2:B4", "C2:C3"):
+        book["grades"].merge_cells(span)
+    book.save(tmp_path / "t.xlsx")
+    assert read(tmp_path / "t.xlsx").values.tolist() == [["P1", "yes"], ["P1", "yes"], ["P2", ""]]

@@ -263,6 +263,7 @@ def test_other_peoples_tars_are_read_and_never_unpickled(tmp_path):
         ("run,hpi\n1,115\n1,90\n", "Row 3 .* a second time"),
         ("run,time\n1,414000\n", "give hours after insemination"),
         ("run,time\n1,10:15\n", "'10:15' for hpi: write a plain number"),
+        ("run;hpi\n1,200;115\n", "Row 2 .* the run 1,200: write it in digits alone"),
         ("hpi\n115\n", "add a column `run`"),
     ],
 )

@@ -4,7 +4,7 @@ import pytest
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from embryo_dist.shards.splitting import assign_splits, link_patients
+from embryo_dist.shards.splitting import assign_folds, assign_splits, link_patients
 
 
 def cohort(patients, seed, most_embryos=10):
@@ -56,3 +56,13 @@ def test_linked_patients_are_the_connected_components(seed):
     groups = link_patients(pd.DataFrame({"patient": patient.astype(str), "digest": image.astype(str)}))
     _, component = connected_components(coo_array((np.ones(120), (patient, 100 + image)), (200, 200)))
     assert (pd.factorize(groups)[0] == pd.factorize(component[patient])[0]).all()
+
+
+@pytest.mark.parametrize("folds", [2, 5, 10])
+def test_folds_share_out_every_class_evenly(folds):
+    samples = cohort(500, folds)
+    dealt = assign_folds(samples, samples["patient"], ["quality", "viability"], folds)
+    assert samples.assign(fold=dealt).groupby("patient")["fold"].nunique().max() == 1
+    for column in ("viability", "quality"):
+        shares = pd.crosstab(samples[column], dealt, normalize="index").drop("", errors="ignore")
+        np.testing.assert_allclose(shares, np.full((len(shares), folds), 1 / folds), atol=0.02)

@@ -99,11 +99,19 @@ def decode_bytes(data: bytes, colour: bool) -> np.ndarray:
     return decode(io.BytesIO(data), colour)
 
 
+def _peak(planes: Sequence[np.ndarray]) -> int:
+    return max((int(plane.max()) for plane in planes if plane.dtype != np.uint8), default=0)
+
+
+def filled_bits(planes: Sequence[np.ndarray]) -> int | None:
+    """The least of 8, 12 and 16 bits that holds a stack's 16-bit planes, if it has any that are not black."""
+    peak = _peak(planes)
+    return next(bits for bits in (8, 12, 16) if peak < 2**bits) if peak else None
+
+
 def to_8_bits(planes: Sequence[np.ndarray], bit_depth: int | None) -> list[np.ndarray]:
     """Scale all the planes of a stack alike, from the camera's range and never from their own."""
-    peak = max((int(plane.max()) for plane in planes if plane.dtype != np.uint8), default=0)
-    depth = bit_depth or next(bits for bits in (8, 12, 16) if peak < 2**bits)
-    if peak >= 2**depth:
-        raise UserError(f"An image holds the value {peak}, so --bit-depth cannot be {depth}: raise it.")
-    scale = 255 / (2**depth - 1)
+    if bit_depth and (peak := _peak(planes)) >= 2**bit_depth:
+        raise UserError(f"An image holds the value {peak}, so --bit-depth cannot be {bit_depth}: raise it.")
+    scale = 255 / (2 ** (bit_depth or filled_bits(planes) or 8) - 1)
     return [plane if plane.dtype == np.uint8 else cv2.convertScaleAbs(plane, alpha=scale) for plane in planes]

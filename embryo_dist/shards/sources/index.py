@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import pandas as pd
 
@@ -48,10 +49,19 @@ class Index:
         times: list[float] = [time for (time,) in rows if time is not None]
         return min(times, key=lambda time: round(abs(time - hour), 6), default=None)
 
+    @cached_property
     def planes(self) -> dict[float, int]:
         """How many embryos have each focal plane."""
         query = "SELECT focal, count(DISTINCT embryo) FROM frames GROUP BY focal ORDER BY focal"
         return dict(self.database.execute(query))
+
+    def central_planes(self) -> tuple[float, tuple[float, ...]]:
+        """The central focal plane, and the stack of it and its neighbours."""
+        held = self.planes
+        # A few embryos with odd planes must not decide for all the rest.
+        usual = [plane for plane, count in held.items() if 4 * count >= max(held.values())]
+        middle = usual.index(0) if 0 in usual[1:-1] else len(usual) // 2
+        return usual[middle], tuple(usual[max(middle - 1, 0) : middle + 2])
 
     def has(self, field: str) -> bool:
         return bool(self.database.execute(f"SELECT 1 FROM frames WHERE {field} IS NOT NULL").fetchone())

@@ -1,6 +1,7 @@
 """Choose the frames of each wanted time, before any is decoded."""
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from embryo_dist.config.preprocessing import Preprocessing
@@ -21,10 +22,17 @@ def moments(index: Index, wanted: Preprocessing, embryos: Container[str]) -> Ite
     if not timed and len(wanted.hpi) > 1:
         raise UserError("The frames have no times to choose from: put {hpi} or {run} in --pattern.")
     planes = wanted.planes or (0.0,)
+    centre, _ = index.central_planes()
     for embryo in filter(embryos.__contains__, index.names()):
         for hour in wanted.hpi or (None,):
             frames = _at(index, embryo, hour, wanted) if timed and hour is not None else index.frames(embryo)
-            yield frames if isinstance(frames, Rejection) else _stack(embryo, hour, frames, planes)
+            if isinstance(frames, Rejection):
+                yield frames
+                continue
+            found = _stack(embryo, hour, frames, planes)
+            if isinstance(found, Moment) and wanted.crop == "detect":
+                found = _with_guide(found, frames, centre)
+            yield found
 
 
 def _at(index: Index, embryo: str, hour: float, wanted: Preprocessing) -> list[Frame] | Rejection:
@@ -61,3 +69,10 @@ def _stack(
             return Rejection(embryo, hpi, "several images for one frame", detail)
         stack += found
     return Moment(embryo, hpi, tuple(stack))
+
+
+def _with_guide(moment: Moment, frames: list[Frame], centre: float) -> Moment:
+    """An embryo is found best in the most central plane there is, whichever planes are stored."""
+    middle = moment.frames[len(moment.frames) // 2]
+    guide = min(middle, *frames, key=lambda frame: abs(frame.focal - centre))
+    return moment if guide is middle else replace(moment, guide=guide)

@@ -85,4 +85,6 @@ def _rows(path: Path, embryo: str, source: SourceOptions) -> Iterator[tuple[int,
                 f"Row {line} of {path} has the time {row[column]}: give hours after insemination."
             )
         run = sheet.number(line, row, "run") if column == "hpi" else _START
+        if run % 1:
+            raise UserError(f"Row {line} of {path} has the run {row['run']}: write it in digits alone.")
         yield line, loose(embryo or row.get("embryo") or in_well), run, hpi
