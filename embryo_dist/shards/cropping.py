@@ -153,8 +153,8 @@ def _without_captions(plane: np.ndarray) -> np.ndarray:
 
 def _window(plane: np.ndarray, centre: Location, side: int) -> np.ndarray:
     """The embryo stays in the middle: past the frame's edge, the edge is repeated."""
-    rows, columns = (round(at - side / 2) + np.arange(side) for at in (centre.y, centre.x))
-    return plane.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+    middle = [round(at - side / 2) + (side - 1) / 2 for at in (centre.x, centre.y)]  # On whole pixels.
+    return cv2.getRectSubPix(plane, (side, side), middle)
 
 
 def _read_centres(path: Path, embryos: Collection[str], hours: tuple[float, ...]) -> Centres:

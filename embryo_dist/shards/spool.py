@@ -48,9 +48,8 @@ class Spool:
         if pixels is not None:
             stored = self.database.execute("INSERT INTO pixels VALUES (?)", [pixels.tobytes()]).lastrowid
         if isinstance(result, Sample):
-            grey = result.pixels.shape[2] == 3 and bool(
-                (result.pixels[..., 1:] == result.pixels[..., :2]).all()
-            )
+            first, *others = np.moveaxis(result.pixels, 2, 0)
+            grey = all(np.array_equal(first, other) for other in others)
             table, row = "samples", [*(getattr(result, name) for name in _SAMPLE), grey, stored]
         else:
             table, row = "rejections", [*(getattr(result, name) for name in _REJECTION), stored]

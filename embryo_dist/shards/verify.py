@@ -7,10 +7,13 @@ from typing import IO
 
 from embryo_dist.config.shards import VerifyConfig
 from embryo_dist.errors import UserError
+from embryo_dist.shards.manifest import Shard
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.shards.stores import Damaged
 from embryo_dist.terminal import say, track
+from embryo_dist.threads import cores, read_ahead
 
+SHARDS_AT_ONCE = 8
 _CHUNK = 2**20
 
 
@@ -30,9 +33,13 @@ def verify_shards(config: VerifyConfig) -> Shards:
     shards = open_shards(config.shards)
     samples, listed = shards.samples, shards.manifest.shards
     by_shard = samples.groupby("shard")
-    for shard in track(listed, "verifying", len(listed)):
+
+    def read(shard: Shard) -> tuple[dict[str, int], str]:
         with shards.store.open(shard.name) as file:
-            ends, digest = _read_through(file)
+            return _read_through(file)
+
+    found = read_ahead(read, listed, threads=min(cores(), SHARDS_AT_ONCE), window=SHARDS_AT_ONCE)
+    for shard, (ends, digest) in zip(listed, track(found, "verifying", len(listed)), strict=True):
         if digest != shard.sha256:
             raise Damaged(f"Shard {shard.name}", "is damaged (its hash is not the manifest's)")
         rows = by_shard.get_group(shard.name)

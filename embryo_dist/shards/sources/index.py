@@ -2,7 +2,7 @@
 
 import itertools
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -78,15 +78,7 @@ def scan(source: SourceOptions, tiled: bool) -> Iterator[Index]:
         database.execute(f"CREATE TABLE frames ({', '.join(Frame._fields)})")
         database.execute("CREATE TABLE unmatched (path)")
         insert = f"INSERT INTO frames VALUES ({', '.join('?' * len(Frame._fields))})"
-        for count, found in enumerate(list_frames(source, tiled), 1):
-            if isinstance(found, Frame):
-                database.execute(insert, found)
-            elif isinstance(found, Rejection):
-                index.unreadable.append(found)
-            else:
-                database.execute("INSERT INTO unmatched VALUES (?)", [found])
-            if count % FRAMES_BETWEEN_LINES == 0:
-                say(f"listed {count:,} frames so far")
+        database.executemany(insert, _frames_alone(list_frames(source, tiled), index))
         index.unreadable.sort(key=lambda rejection: rejection.detail)
         if not index.has("embryo"):
             raise UserError(_why_empty(index, source))
@@ -99,11 +91,23 @@ def scan(source: SourceOptions, tiled: bool) -> Iterator[Index]:
         yield index
 
 
+def _frames_alone(listed: Iterable[Frame | Rejection | str], index: Index) -> Iterator[Frame]:
+    """Whatever is not a frame is put aside in `index`."""
+    for count, found in enumerate(listed, 1):
+        if isinstance(found, Frame):
+            yield found
+        elif isinstance(found, Rejection):
+            index.unreadable.append(found)
+        else:
+            index.database.execute("INSERT INTO unmatched VALUES (?)", [found])
+        if count % FRAMES_BETWEEN_LINES == 0:
+            say(f"listed {count:,} frames so far")
+
+
 def _qualify(database: sqlite3.Connection, field: str) -> None:
     """Where numbering starts again in each patient's or class's folder, the folder is part of the id."""
-    if database.execute(
-        f"SELECT 1 FROM frames GROUP BY embryo HAVING min({field}) != max({field})"
-    ).fetchone():
+    query = f"SELECT 1 FROM frames WHERE {field} != '' GROUP BY embryo HAVING min({field}) != max({field})"
+    if database.execute(query).fetchone():
         database.execute(f"UPDATE frames SET embryo = {field} || '_' || embryo WHERE {field} != ''")
         say(f"The same embryo name appears under more than one {field}, so ids are {field.upper()}_EMBRYO.")
 

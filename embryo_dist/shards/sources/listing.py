@@ -27,8 +27,8 @@ def list_frames(source: SourceOptions, tiled: bool) -> Iterator[Frame | Rejectio
     if not match and nantes.recognised(source.images):
         match = nantes.match
     for path in _files(str(source.images)):
-        stem, suffix = os.path.splitext(os.path.basename(path))
-        kind = _KINDS.get(suffix.lower())
+        stem, dot, ending = path.rpartition("/")[2].rpartition(".")
+        kind = _KINDS.get(dot + ending.lower())
         if kind is None:
             continue
         fields = match(path) if match and kind is not tars else {"embryo": stem}
@@ -65,16 +65,13 @@ def unreadable(embryo: str, hpi: float | None, path: str, error: Exception) -> R
 def _named(path: str, fields: dict[str, str], part: int = 0) -> Frame:
     slide = fields.get("slide", "")
     well = str(int(fields["well"])) if "well" in fields else ""
+    name = fields.get("embryo") or well
+    embryo = f"{slide}_{name}" if slide and name else slide or name
+    focal = float(fields["focal"].replace(",", ".")) if "focal" in fields else 0.0
+    run = int(fields["run"]) if "run" in fields else None
+    hpi = float(fields["hpi"].replace(",", ".")) if "hpi" in fields else None
     return Frame(
-        embryo="_".join(filter(None, [slide, fields.get("embryo") or well])),
-        path=path,
-        part=part,
-        focal=float(fields.get("focal", "0").replace(",", ".")),
-        run=int(fields["run"]) if "run" in fields else None,
-        hpi=float(fields["hpi"].replace(",", ".")) if "hpi" in fields else None,
-        patient=fields.get("patient", ""),
-        slide=slide,
-        label=fields.get("label", ""),
+        embryo, path, part, focal, run, hpi, fields.get("patient", ""), slide, fields.get("label", "")
     )
 
 

@@ -46,6 +46,8 @@ def set_times(database: sqlite3.Connection, source: SourceOptions) -> None:
     database.create_function("loose", 1, functools.lru_cache(1024)(loose), deterministic=True)
 
     def listed(run: str) -> str:
+        if not table:
+            return "NULL"
         owners = ("loose(frames.embryo)", "loose(frames.slide)", "''")
         return ", ".join(f"(SELECT hpi FROM times WHERE owner = {owner} AND run = {run})" for owner in owners)
 
