@@ -14,21 +14,13 @@ from embryo_dist.models.fused.units import Unit
 class Stem(Unit):
     """BatchNorm and ReLU keep or reverse the order of values, so pooling can come first."""
 
+    repeats_relu = False
+
     def forward(self, x: Tensor, residual: None = None) -> Tensor:  # type: ignore[override]
         self.x, self.unpooled = x, self._convolve(x)
         images, height, width, channels = self.unpooled.shape
         self.y, self.taps = x.new_empty(2, images, (height + 1) // 2, (width + 1) // 2, channels)
-        run(
-            pool,
-            self.y,
-            self.unpooled,
-            height,
-            width,
-            self.norm.weight,
-            self.y,
-            self.taps,
-            self.y_sums,
-        )
+        run(pool, self.y, self.unpooled, height, width, self.norm.weight, self.y, self.taps, self.y_sums)
         return self._normalise(self.unpooled, self.y, None)
 
     def backward(self, g: Tensor) -> None:  # type: ignore[override]

@@ -32,25 +32,11 @@ class Gradient(NamedTuple):
         g, weights, folded = self
         depth = 0 if weights is None else len(weights)
         gate, y, statistics, floor, sums = receiver.reception() if receiver else (None, None, None, 0.0, None)
-        # A gradient that is already in memory is not written again: `denormalise` repeats the ReLU.
-        out = (
-            g
-            if not depth and gate is None
-            else g.new_empty(*g.shape[:3], (g if weights is None else weights).shape[-1])
-        )
+        spared = not depth and receiver is not None and receiver.repeats_relu
+        out = g if spared else g.new_empty(*g.shape[:3], (g if weights is None else weights).shape[-1])
         terms = g, weights, depth, folded, skip, *g.shape[1:3], stride
-        run(
-            kernels.receive,
-            out,
-            *terms,
-            gate,
-            y,
-            statistics,
-            floor,
-            None if out is g else out,
-            sums,
-            depth=depth,
-        )
+        relu = gate, y, statistics, floor
+        run(kernels.receive, out, *terms, *relu, None if spared else out, sums, depth=depth)
         return out
 
 
@@ -73,6 +59,11 @@ class Unit:
     @property
     def parameters(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.conv.weight, self.norm.weight, self.norm.bias
+
+    @property
+    def repeats_relu(self) -> bool:
+        """Whether `backward` applies the ReLU again, which spares rewriting a gradient that is in memory."""
+        return self.gate is None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.weights.ndim == 2:
@@ -102,7 +93,7 @@ class Unit:
         if self.y is None:
             return self._backward_folded(g)
         self.d_y = torch.empty_like(g)  # Kept until the side stream has been joined.
-        floor = self.floor if self.gate is None else -math.inf
+        floor = self.floor if self.repeats_relu else -math.inf
         run(kernels.denormalise, g, g, self.y, floor, self.d_y, *self._books())
         self._find_weight_gradient()
         if self.weights.ndim == 2:
@@ -121,7 +112,7 @@ class Unit:
         if self.norm.training:
             with aside(x):
                 run(kernels.measure, x, x, self.x_sums)
-            xx, self.yx = _over_pixels(x, x), self.statistics.new_empty(w.shape)
+            xx, self.yx = _over_rows(x, x), self.statistics.new_empty(w.shape)
             join(x)
             run(kernels.fold_moments, w, w, self.x_sums, xx, self.yx, self.y_sums)
         self._normalise(out, out[:0], None)  # Of no pixels, for the statistics alone.
@@ -129,13 +120,18 @@ class Unit:
         return out
 
     def _backward_folded(self, g: Tensor) -> Gradient:
-        w, gx = self.weights, _over_pixels(g, self.x)
+        w, gx = self.weights, _over_rows(g, self.x)
         run(kernels.fold_sums, w, w, gx, self.statistics, self.g_sums)
         self.d_weights = torch.empty_like(self.conv.weight)
         scaled, sloped = torch.empty_like(w), torch.empty_like(w)
         outputs = self.d_weights, scaled, sloped, self.shift
         run(kernels.fold_gradients, w, w, self.x_sums, gx, self.yx, *outputs, *self._books())
-        return Gradient(g, scaled, (self.x, w.T @ sloped, self.shift))
+        exact, (channels, inputs) = _over_rows(w, sloped), w.shape
+        feedback = exact.to(w.dtype)
+        # The rounding, times the mean of x, would be the same error in every pixel, and add up in sums.
+        rounding = (exact - feedback).double()
+        self.shift[:inputs].addmv_(rounding.T, self.x_sums[:inputs], alpha=channels / g.numel())
+        return Gradient(g, scaled, (self.x, feedback, self.shift))
 
     def _normalise(self, measured: Tensor, y: Tensor, residual: Tensor | None) -> Tensor:
         norm, out = self.norm, torch.empty_like(y)
@@ -146,17 +142,8 @@ class Unit:
             dist.all_reduce(self.y_sums if self.weighted else self.y_sums.zero_())
         state = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
         sums = self.y_sums, self.count, self.statistics
-        run(
-            kernels.normalise,
-            y,
-            y,
-            residual,
-            self.floor,
-            out,
-            *sums,
-            state,
-            *map(constexpr, (norm.eps, norm.momentum)),
-        )
+        constants = map(constexpr, (norm.eps, norm.momentum))
+        run(kernels.normalise, y, y, residual, self.floor, out, *sums, state, *constants)
         return out
 
     def _books(self) -> tuple[tuple[Tensor, ...], int, int]:
@@ -170,7 +157,7 @@ class Unit:
         like = self.conv.weight
         with aside(like):
             if self.weights.ndim == 2:
-                self.d_weights = _over_pixels(self.d_y, self.x).as_strided(like.shape, like.stride())
+                self.d_weights = _over_rows(self.d_y, self.x).as_strided(like.shape, like.stride())
             else:
                 self.d_weights = torch.empty_like(like).copy_(self._convolve_backward(1))
 
@@ -200,9 +187,9 @@ def folds(pixels: int, inputs: int, outputs: int) -> bool:
     return outputs > inputs and pixels >= 90 * inputs and pixels * outputs >= 2**25
 
 
-def _over_pixels(a: Tensor, b: Tensor) -> Tensor:
+def _over_rows(a: Tensor, b: Tensor) -> Tensor:
     """aᵀb, in at least single precision."""
-    a, b = a.flatten(0, 2).T, b.flatten(0, 2)
+    a, b = a.flatten(0, -2).T, b.flatten(0, -2)
     return torch.mm(a, b, out_dtype=torch.float32) if a.dtype == torch.bfloat16 else a @ b
 
 

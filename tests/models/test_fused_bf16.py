@@ -1,14 +1,17 @@
 """The fused ResNet in bf16, block by block: no further from float32 than timm's modules in bf16 are."""
 
 import copy
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from embryo_dist.distributed.launch import launch
 from embryo_dist.models.encoder import Encoder
 
-pytestmark = pytest.mark.gpu
+pytest.importorskip("triton")
 
 # Blocks, and the planes and side of their input. Two blocks cover what one hands back to the other.
 CHAINS = {
@@ -19,6 +22,7 @@ CHAINS = {
     "layer3": (["layer3.0", "layer3.1"], 512, 28),
     "layer4": (["layer4.0", "layer4.1"], 1024, 13),
 }
+CASES = [(chain, views, folded) for chain in CHAINS for views in (2, 32) for folded in (False, True)]
 
 
 def timm_through(blocks, x):
@@ -30,10 +34,10 @@ def timm_through(blocks, x):
 def outcome(through, net, names, x, bf16):
     net = copy.deepcopy(net)
     x = (x.bfloat16() if bf16 else x.clone()).requires_grad_(names[0] != "")
-    with torch.autocast("cuda", torch.bfloat16, enabled=bf16 and through is timm_through):
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16 and through is timm_through):
         y = through([net.get_submodule(name) for name in names], x)
     torch.manual_seed(1)
-    y.backward((torch.randn(y.shape, device="cuda") + 0.5).bfloat16().to(y.dtype))
+    y.backward((torch.randn(y.shape, device=x.device) + 0.5).bfloat16().to(y.dtype))
     used = {name: value.grad for name, value in net.named_parameters() if value.grad is not None}
     return {
         "output": y.detach(),
@@ -43,23 +47,18 @@ def outcome(through, net, names, x, bf16):
     }
 
 
-@pytest.mark.parametrize("folded", [False, True])
-@pytest.mark.parametrize("views", [2, 32])
-@pytest.mark.parametrize("chain", CHAINS)
-def test_error_is_no_worse_than_timms(chain, views, folded, monkeypatch):
+def errors(chain, views, folded, device, arithmetic=nullcontext):
+    """For each output, gradient and buffer: our relative error, and timm's."""
     from embryo_dist.models.fused import resnet, units
 
-    monkeypatch.setattr(units, "folds", lambda pixels, inputs, outputs: folded and outputs > inputs)
     names, planes, side = CHAINS[chain]
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(device):
         encoder = Encoder("resnet50", planes if names[0] == "" else 3, 224)
         x = (torch.randn(views, planes, side, side) + 2 * torch.rand(planes, 1, 1)).relu().bfloat16().float()
     encoder.unfreeze("all")
-    net, x = (
-        encoder.net.to(memory_format=torch.channels_last),
-        x.contiguous(memory_format=torch.channels_last),
-    )
+    net = encoder.net.to(memory_format=torch.channels_last)
+    x = x.contiguous(memory_format=torch.channels_last)
     for norm in net.modules():
         if isinstance(norm, nn.BatchNorm2d):
             nn.init.normal_(norm.weight, 0.3, 0.2)
@@ -67,16 +66,49 @@ def test_error_is_no_worse_than_timms(chain, views, folded, monkeypatch):
 
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = outcome(timm_through, net, names, x, False)
-    stock, ours = (outcome(through, net, names, x, True) for through in (timm_through, resnet.through))
-    assert ours.keys() == exact.keys()
-    errors = {
+    with arithmetic(), mock.patch.object(units, "folds", lambda _, narrow, wide: folded and wide > narrow):
+        both = [outcome(through, net, names, x, True) for through in (resnet.through, timm_through)]
+    assert both[0].keys() == exact.keys()
+    return {
         name: [
-            float((found[name].double() - value).norm() / (value.double().norm() + 1e-9))
-            for found in (ours, stock)
+            float((found[name].double() - value).norm() / (value.double().norm() + 1e-9)) for found in both
         ]
         for name, value in exact.items()
     }
+
+
+def assert_no_worse(errors):
     # Rounding opens and shuts ReLUs at random, so one tensor's error varies more than that of all.
     assert {name: pair for name, pair in errors.items() if not pair[0] <= 2 * pair[1] + 1e-6} == {}
     assert sum(pair[0] for pair in errors.values()) <= 1.1 * sum(pair[1] for pair in errors.values())
-    print(chain, views, folded, [sum(pair[i] for pair in errors.values()) for i in (0, 1)], errors["output"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_on_a_gpu(case):
+    assert_no_worse(errors(*case, "cuda"))
+
+
+def interpreted(cases, _world):
+    from embryo_dist.models.fused import kernels
+    from tests.models.interpreting import bf16_as_on_a_gpu
+
+    # The interpreter pays by the tile. Those of weights, which come from `fold_` kernels, must fit exactly.
+    kernels._tiling = lambda kernel, _: (64 if kernel.__name__.startswith("fold_") else 1024, 64, 4, 1)
+    for case in cases:
+        yield errors(*case, "cpu", bf16_as_on_a_gpu)
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param([("stem", 2, False), ("stem and layer1", 32, True)], id="some"),
+        pytest.param(CASES, id="all", marks=[pytest.mark.slow, pytest.mark.timeout(3600)]),
+    ],
+)
+def test_in_the_interpreter(cases, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")  # Read at import, so this takes a new process.
+    found = list(launch(interpreted, cases, 1, grouped=True))
+    assert len(found) == len(cases)
+    for each in found:
+        assert_no_worse(each)
