@@ -7,6 +7,10 @@ import pandas as pd
 LEVEL = 0.05
 
 
+def p_value(p: float, equals: str = "") -> str:
+    return "< 0.001" if p < 0.001 else f"{equals}{p:.3f}"
+
+
 def sensitivity_findings(sensitivity: pd.DataFrame) -> list[str]:
     """A sentence for each characteristic, or two if the models' order changes with the strength."""
     sentences = []
@@ -19,7 +23,7 @@ def sensitivity_findings(sensitivity: pd.DataFrame) -> list[str]:
             sentences.append(
                 f"{title}: {more} is more sensitive than {less} at {len(agreeing)} of {len(tests)} "
                 f"strengths. At {largest.strength:g}, A's prediction moves by {largest.median_change_a:.3f} "
-                f"and B's by {largest.median_change_b:.3f} (corrected p = {largest.p_holm:.2g})."
+                f"and B's by {largest.median_change_b:.3f} (corrected p {p_value(largest.p_holm, '= ')})."
             )
         if found.empty:
             sentences.append(f"{title}: no difference is shown at any strength.")

@@ -1,6 +1,5 @@
 """One pass over the images that gathers everything: each is read once, and perturbed once for both models."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from embryo_dist.comparison.perturbations import Perturbation
 from embryo_dist.comparison.sensitivity import change
 from embryo_dist.comparison.svcca import LayerPair
+from embryo_dist.evaluation.layers import as_map
 from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Shards
@@ -21,6 +21,9 @@ from embryo_dist.terminal import Progress
 
 IMAGES_AT_ONCE = {"cpu": 16, "cuda": 64}
 RANDOM_SEED = 2**31 - 1  # No run's --seed: the random network must not be the one that a model started from.
+
+Layer = tuple[str, Tensor]
+"""A module's name, and its output as [images, channels, side, side]."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def measure(
         "A vs random": (a, untrained[a.backbone]),
         "B vs random": (b, untrained[b.backbone]),
     }
-    depth = max(len(a.block_ends), len(b.block_ends))
+    modules: dict[tuple[int, str], str] = {}
     sums: dict[tuple[int, str], LayerPair] = defaultdict(LayerPair)
     changes = torch.empty(len(perturbations), len(rows), 2, dtype=torch.float64)
     probabilities = torch.empty(len(rows), 2, len(models[0].card.classes))
@@ -66,9 +69,12 @@ def measure(
             features, layers = {}, {}
             for encoder in (a, b, *untrained.values()):
                 features[encoder], layers[encoder] = activations(encoder, images)
+            depth = max(len(layers[a]), len(layers[b]))
             for layer in range(depth):
                 for pair, encoders in pairs.items():
-                    sums[layer, pair].add(*(layers[one][_block(one, layer, depth)] for one in encoders))
+                    names, maps = zip(*(_as_deep(layers[one], layer, depth) for one in encoders), strict=True)
+                    sums[layer, pair].add(*maps)
+                    modules[layer, pair] = " vs ".join(names)
 
             logits = [model.classifier(features[model.encoder]) for model in models]
             probabilities[batch] = torch.stack(logits, 1).softmax(2)
@@ -92,7 +98,7 @@ def measure(
             "layer": layer + 1,
             "pair": name,
             "similarity": similarity,
-            "modules": " vs ".join(_block(one, layer, depth).removeprefix("net.") for one in pairs[pair]),
+            "modules": modules[layer, pair],
         }
         for (layer, pair), summed in sums.items()
         for name, similarity in zip((pair, f"{pair}, shuffled"), summed.similarities(), strict=True)
@@ -101,29 +107,25 @@ def measure(
     return Measurements(change_table, svcca_table, tuple(spreads.tolist()))
 
 
-def activations(encoder: Encoder, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """The features, and the output of each block as [images, channels, height, width]."""
-    names = {encoder.get_submodule(name): name for name in encoder.block_ends}
+def activations(encoder: Encoder, images: Tensor) -> tuple[Tensor, list[Layer]]:
+    """The features, and each block's output. Where no block gives one tensor, the features stand in."""
+    names = {module: name for name, module in encoder.named_modules() if name in encoder.block_ends}
     found = {}
 
-    def keep(module: nn.Module, _: object, output: Tensor) -> None:
-        if output.ndim == 3:  # A transformer's [images, tokens, channels]; class tokens have no position.
-            patches = output[:, getattr(encoder.net, "num_prefix_tokens", 0) :]
-            output = patches.mT.unflatten(2, (math.isqrt(patches.shape[1]), -1))
-        elif getattr(encoder.net, "output_fmt", None) == "NHWC":
-            output = output.permute(0, 3, 1, 2)
-        found[names[module]] = output.clone()  # The next layer may work in place.
+    def keep(module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):  # Cloned, as the next layer may work in place.
+            found[names[module].removeprefix("net.")] = as_map(encoder, output).clone()
 
     hooks = [module.register_forward_hook(keep) for module in names]
     features = encoder(images)
     for hook in hooks:
         hook.remove()
-    return features, found
+    return features, list(found.items()) or [("features", features[:, :, None, None])]
 
 
-def _block(encoder: Encoder, layer: int, depth: int) -> str:
-    """The block that lies as far through `encoder` as `layer` does through `depth` layers."""
-    return encoder.block_ends[round(layer * (len(encoder.block_ends) - 1) / max(depth - 1, 1))]
+def _as_deep(layers: list[Layer], layer: int, depth: int) -> Layer:
+    """The one that lies as far through `layers` as `layer` does through `depth` of them."""
+    return layers[round(layer * (len(layers) - 1) / max(depth - 1, 1))]
 
 
 def _random_encoder(backbone: str, shards: Shards) -> Encoder:

@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from embryo_dist.comparison.findings import LEVEL, sensitivity_findings, svcca_findings
+from embryo_dist.comparison.findings import LEVEL, p_value, sensitivity_findings, svcca_findings
 from embryo_dist.comparison.measure import Measurements
 from embryo_dist.comparison.perturbations import Perturbation
 from embryo_dist.comparison.selection import Selection
@@ -36,11 +36,14 @@ def write_comparison(
     write_page(
         Path(__file__).with_name("comparison.html"),
         path,
-        config=config,
+        shards.manifest,
+        notes=selection.notes,
+        splits=[{"train": "training", "val": "validation"}.get(split, split) for split in config.splits],
         models=list(zip("AB", config.runs, cards, measured.spreads, strict=True)),
-        synthetic=shards.manifest.synthetic,
         stack=any(how.name.startswith("plane") for how in grid),
-        selection=selection,
+        images=len(selection.rows),
+        units={how.name: how.unit for how in grid},
+        p=p_value,
         level=LEVEL,
         tests=sensitivity.replace({np.nan: None}).to_dict("records"),
         sensitivity_findings=sensitivity_findings(sensitivity),

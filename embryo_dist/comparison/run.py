@@ -17,10 +17,11 @@ from embryo_dist.config.comparison import CompareConfig
 from embryo_dist.config.schema import to_yaml
 from embryo_dist.distributed.world import alone
 from embryo_dist.errors import UserError
+from embryo_dist.evaluation.checks import shards_for
 from embryo_dist.files import locked, write_text
 from embryo_dist.models.saved import load_model
 from embryo_dist.runs import Run, finished_run
-from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.shards.reading import Shards
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
 
@@ -34,7 +35,7 @@ class Comparison:
 
 def compare(config: CompareConfig) -> Comparison:
     runs = [finished_run(folder) for folder in config.runs]
-    shards = open_shards(config.data or runs[0].config().data)
+    shards = shards_for(runs[0], config.data)
     record, record_file = _record(config, runs, shards), config.out / "config.yaml"
     page = config.out / "report.html"
     with locked(config.out):
@@ -48,7 +49,7 @@ def compare(config: CompareConfig) -> Comparison:
         else:
             _compare(config, runs, shards, page)
             write_text(record_file, record)
-    say(f"The page is {page}")
+    say(f"Report: {page}")
     tables = (pd.read_csv(config.out / f"{name}.csv") for name in ("sensitivity", "svcca"))
     return Comparison(next(tables), next(tables), page)
 
@@ -57,6 +58,7 @@ def _compare(config: CompareConfig, runs: Sequence[Run], shards: Shards, page: P
     models = [load_model(run.model_file) for run in runs]
     cards = [model.card for model in models]
     selection = select(runs, cards, shards, config)
+    say(f"A is {runs[0].folder}, and B is {runs[1].folder}.")
     for note in selection.notes:
         say(note)
     grid = perturbations(shards.manifest.preprocessing, config.texture_window)

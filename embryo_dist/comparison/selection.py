@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from embryo_dist.config.comparison import CompareConfig
-from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.checks import are_seen, check_not_renamed, matching_task
+from embryo_dist.evaluation.checks import are_seen, check_own_images, matching_time, own_images
 from embryo_dist.models.saved import Card
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards
@@ -25,17 +24,18 @@ class Selection:
 
 def select(runs: Sequence[Run], cards: Sequence[Card], shards: Shards, config: CompareConfig) -> Selection:
     _check_one_task(runs, cards)
-    (task, a_notes), (_, b_notes) = (matching_task(card, shards) for card in cards)
+    (hpi, a_notes), (_, b_notes) = (matching_time(card, shards) for card in cards)
     notes = list(dict.fromkeys([*a_notes, *b_notes]))
-    samples = shards.samples[shards.samples["split"].isin(config.splits)]  # Labels are not needed.
-    if task.hpi is not None:
-        samples = samples[samples["hpi"] == task.hpi]
+    samples = shards.samples[shards.samples["split"].isin(config.splits)]
+    if hpi is not None:
+        samples = samples[samples["hpi"] == hpi]
     offered = len(samples)
 
     for run in runs:
-        if config.unrelated_ids and run.fingerprint_file.read_text().strip() != shards.fingerprint:
+        at_home = run.fingerprint_file.read_text().strip() == shards.fingerprint
+        if config.unrelated_ids and not at_home and own_images(run, shards).empty:
             continue
-        check_not_renamed(run, shards, ReportOptions(unrelated_ids=config.unrelated_ids))
+        check_own_images(run, shards, unrelated_ids=False)
         known = read_table(run.patients_file)
         trained = are_seen(set(known["patient"][known["split"] == "train"]), samples["patient"])
         # Validation patients may be compared on as what they are, and never pass for test patients.

@@ -63,6 +63,6 @@ class ExportConfig:
 
 def _check_runs(runs: tuple[Path, ...]) -> None:
     if not runs:
-        raise UserError("Name a run: the --out of a `train`.")
+        raise UserError("Name a run, the --out of a `train`, before the options.")
     if len({run.resolve() for run in runs}) < len(runs):
         raise UserError("A run is named twice: name each once.")

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import betaincinv, ndtr, ndtri, stdtrit
 
-Floats = NDArray[np.float64]
+from embryo_dist.evaluation.scores import Floats
+
 Statistic = Callable[[Floats], Mapping[str, Floats]]
 """Given how often each row counts, [draws, rows], some named figures, [draws] each: NaN where undefined."""
 
@@ -45,7 +46,13 @@ def resample(patients: ArrayLike, statistic: Statistic) -> dict[str, Floats]:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def estimate(draws: Floats, patients: int, undefined: str = "there are no embryos") -> Estimate:
+def mean_draws(patients: ArrayLike, values: ArrayLike) -> Floats:
+    """The mean of `values`, as `resample` gives a figure."""
+    each = np.asarray(values, float)
+    return resample(patients, lambda weights: {"mean": weights @ each / weights.sum(1)})["mean"]
+
+
+def estimate(draws: Floats, patients: int, undefined: str) -> Estimate:
     """A figure with its percentile interval, widened as Student's t is for few `patients`."""
     if np.isnan(draws[0]):
         return Estimate(None, reason=undefined)

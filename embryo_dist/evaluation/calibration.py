@@ -9,8 +9,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch import Tensor
 
-from embryo_dist.evaluation.bootstrap import Floats
-from embryo_dist.evaluation.scores import Indices, logits
+from embryo_dist.evaluation.scores import Floats, Indices, logits
+from embryo_dist.evaluation.words import sample_noun
 from embryo_dist.models.saved import Model
 
 FEWEST_OF_A_CLASS = 10
@@ -27,7 +27,8 @@ def calibrate(model: Model, features: Tensor, labels: Indices) -> dict[str, Any]
     """Fit `model`'s classifier and card to these validation samples, in place, and say what was done."""
     classes = len(model.card.classes)
     if not enough_to_fit(labels, classes):
-        reason = f"validation has fewer than {FEWEST_OF_A_CLASS} embryos of a class"
+        noun = sample_noun(model.card.preprocessing)
+        reason = f"validation has fewer than {FEWEST_OF_A_CLASS} {noun}s of a class"
         return {"fitted": False, "temperature": None, "reason": reason}
     temperature, shift = fit_temperature(logits(model, features).numpy(), labels)
     weight, bias = model.classifier.parameters()

@@ -1,5 +1,7 @@
 """What is refused before any scoring: seen patients, unsuitable shards, and columns that cannot be read."""
 
+from pathlib import Path
+
 import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
@@ -10,7 +12,7 @@ from embryo_dist.evaluation.columns import column, grades, groups
 from embryo_dist.models.saved import Card
 from embryo_dist.runs import Run
 from embryo_dist.shards.identifiers import loose
-from embryo_dist.shards.reading import Shards
+from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.shards.task import Task, choose_time
 from embryo_dist.tables import read_table
 
@@ -30,13 +32,28 @@ def refuse_seen(seen: set[str], patients: pd.Series) -> None:
         )
 
 
-def check_not_renamed(run: Run, shards: Shards, options: ReportOptions) -> None:
-    """Refuse shards that hold a run's own images under other patient ids, which then prove nothing."""
-    if options.unrelated_ids or "digest" not in shards.samples or not run.predictions_file.is_file():
+def own_images(run: Run, shards: Shards) -> pd.DataFrame:
+    """The samples of `shards` that `run` validated or tested on, with the split that each `was` in."""
+    if "digest" not in shards.samples or not run.predictions_file.is_file():
+        return shards.samples.iloc[:0].assign(was="")
+    earlier = read_table(run.predictions_file).reindex(columns=["digest", "split"], fill_value="")
+    earlier = earlier.drop_duplicates("digest", keep=False).rename(columns={"split": "was"})
+    return shards.samples.merge(earlier, on="digest")
+
+
+def check_own_images(run: Run, shards: Shards, unrelated_ids: bool) -> None:
+    """Refuse shards that hold a run's own images where ids cannot show whom it has seen."""
+    if (again := own_images(run, shards)).empty:
         return
-    earlier = read_table(run.predictions_file).reindex(columns=["digest", "patient"], fill_value="")
-    again = shards.samples[shards.samples["digest"].isin(earlier["digest"])]
-    if not are_seen(set(earlier["patient"]) | run.patients(), again["patient"]).all():
+    if unrelated_ids:
+        if ((again["split"] == "test") != (again["was"] == "test")).any():
+            raise UserError(
+                f"These shards hold images of {run.folder}, split anew, so --unrelated-ids cannot be true of "
+                "them: build them with --extend on the shards that it trained on."
+            )
+    elif not are_seen(
+        {*read_table(run.predictions_file)["patient"], *run.patients()}, again["patient"]
+    ).all():
         raise UserError(
             f"These shards hold images of {run.folder} under other patient ids, so nothing shows whom the "
             "model has not seen: build them with the same ids and --group-by."
@@ -69,14 +86,20 @@ def check_report_options(shards: Shards, options: ReportOptions) -> None:
 def matching_task(card: Card, shards: Shards) -> tuple[Task, tuple[str, ...]]:
     """A model's task on any shards, with a sentence for each way in which they were made differently."""
     task = labelled_task(card)
+    hpi, notes = matching_time(card, shards)
+    if task not in shards.manifest.labels:
+        raise UserError(f"These shards have no column {task}, the model's task: build them with that label.")
+    return Task(shards, task, hpi, card.classes), notes
+
+
+def matching_time(card: Card, shards: Shards) -> tuple[float | None, tuple[str, ...]]:
+    """The time at which a model can read these shards, labelled or not, and the same sentences."""
     ours, theirs = card.preprocessing, shards.manifest.preprocessing
     if _form(ours) != _form(theirs):
         raise UserError(
             f"The model takes {_form(ours)}, and these shards hold {_form(theirs)}: "
             "build them again with the --size, --planes and --crop of the shards that it trained on."
         )
-    if task not in shards.manifest.labels:
-        raise UserError(f"These shards have no column {task}, the model's task: build them with that label.")
     if theirs.hpi and card.hpi is not None and card.hpi not in theirs.hpi:
         raise UserError(f"The model reads embryos at {card.hpi:g} hpi: build these shards with that --hpi.")
     hpi = choose_time(shards, card.hpi if theirs.hpi else None)
@@ -86,7 +109,15 @@ def matching_task(card: Card, shards: Shards) -> tuple[Task, tuple[str, ...]]:
         for name, value in expected.items()
         if found[name] != value
     )
-    return Task(shards, task, hpi, card.classes), notes
+    return hpi, notes
+
+
+def shards_for(run: Run, data: str | None) -> Shards:
+    """The shards that `--data` names, or else those that `run` trained on."""
+    location = data or run.config().data
+    if not data and "://" not in location and not Path(location).exists():
+        raise UserError(f"{run.folder} trained on {location}, which is gone: name the shards with --data.")
+    return open_shards(location)
 
 
 def labelled_task(card: Card) -> str:

@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.bootstrap import Floats
 from embryo_dist.evaluation.checks import labelled_task
-from embryo_dist.evaluation.scores import score_columns
+from embryo_dist.evaluation.scores import Floats, score_columns
 from embryo_dist.models.saved import Card, Model, load_model
 from embryo_dist.runs import finished_run
 from embryo_dist.shards.task import NEGATIVE_WORDS

@@ -8,29 +8,32 @@ from typing import Any
 from embryo_dist.config.evaluation import EvaluateConfig
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.checks import (
-    check_not_renamed,
+    check_own_images,
     check_report_options,
     count_seen,
     labelled_task,
     matching_task,
+    own_images,
     refuse_seen,
+    shards_for,
 )
 from embryo_dist.evaluation.evidence import gather_evidence, tested_rows, trained_on
 from embryo_dist.evaluation.report import write_report
 from embryo_dist.evaluation.side_by_side import write_side_by_side
 from embryo_dist.files import locked
-from embryo_dist.models.saved import load_card
+from embryo_dist.models.saved import Card, load_card
 from embryo_dist.runs import Run, finished_run
-from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.task import Task
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     """Write report.html, predictions.csv and results.json, and return what the last holds."""
     runs = [_reported_run(folder) for folder in config.runs]
-    shards = open_shards(config.data or runs[0].config().data)
-    tasks = [matching_task(load_card(run.model_file), shards)[0] for run in runs]
-    _check_one_task(runs, tasks)
+    cards = [load_card(run.model_file) for run in runs]
+    _check_one_task(runs, cards)
+    shards = shards_for(runs[0], config.data)
+    tasks = [matching_task(card, shards)[0] for card in cards]
     if trained_on(runs[0], shards):
         trained = runs[0].config()
         config = replace(
@@ -52,14 +55,13 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
 
 def _reported_run(folder: Path) -> Run:
     run = finished_run(folder)
-    labelled_task(load_card(run.model_file))
     if not run.results_file.is_file():
         raise UserError(f"{folder} holds no {run.results_file.name}: run its `train` command again.")
     return run
 
 
-def _check_one_task(runs: list[Run], tasks: list[Task]) -> None:
-    asked = [f"{task.column} ({', '.join(task.classes)})" for task in tasks]
+def _check_one_task(runs: list[Run], cards: list[Card]) -> None:
+    asked = [f"{labelled_task(card)} ({', '.join(card.classes)})" for card in cards]
     for run, question in zip(runs, asked, strict=True):
         if question != asked[0]:
             raise UserError(
@@ -74,10 +76,11 @@ def _blind_split(runs: list[Run], tasks: list[Task], config: EvaluateConfig) -> 
     # `train` has checked a run's own test split, and no declaration makes its own patients strangers.
     visitors = [run for run in runs if not trained_on(run, shards)]
     at_home = len(visitors) < len(runs)
-    if at_home and config.split == "all":
-        raise UserError("These are the shards that the model trained on: leave out --split all.")
     for run in visitors:
-        check_not_renamed(run, shards, config)
+        check_own_images(run, shards, config.unrelated_ids)
+        at_home |= config.unrelated_ids and not own_images(run, shards).empty
+    if at_home and config.split == "all":
+        raise UserError("These shards hold the images that the model trained on: leave out --split all.")
     seen = {patient for run in visitors for patient in run.patients()}
     known = count_seen(seen, shards.samples["patient"])
     strangers = not at_home and (config.unrelated_ids or not known)

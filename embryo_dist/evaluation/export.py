@@ -19,6 +19,7 @@ from embryo_dist.config.schema import to_values
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.ensemble import open_model
 from embryo_dist.evaluation.features import over_symmetries
+from embryo_dist.evaluation.words import framing
 from embryo_dist.files import atomic, write_text
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card, Model
@@ -41,10 +42,12 @@ class _Scorer(nn.Module):
 def export(config: ExportConfig) -> Path:
     """Write model.onnx and model.json, once ONNX Runtime agrees with the model. Returns the first."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise UserError("`export` needs ONNX: pip install onnx onnxruntime onnxscript.")
+        raise UserError("`export` needs ONNX: install embryo-dist's `onnx` extra.")
     import onnxruntime
 
     model = open_model(config.run)
+    config.out.mkdir(parents=True, exist_ok=True)
+    say(f"Converting {model.card.backbone}, and checking it in ONNX Runtime.")
     scorer, stored = _Scorer(model).eval(), model.card.preprocessing
     shape = (3, stored.size, stored.size, stored.channels)
     pixels = np.random.default_rng(0).integers(96, 160, shape, dtype=np.uint8)
@@ -94,11 +97,6 @@ def _graph(scorer: _Scorer, example: Tensor, description: str) -> bytes:
 
 def _describe(card: Card) -> dict[str, Any]:
     stored = card.preprocessing
-    framing = (
-        "the whole image"
-        if stored.crop == "none"
-        else f"a square centred on the embryo, of {stored.window_at(card.hpi):g} of the frame's shorter side"
-    )
     return {
         "embryo-dist": __version__,
         "task": card.task,
@@ -119,7 +117,7 @@ def _describe(card: Card) -> dict[str, Any]:
             "type": "uint8",
             "shape": ["embryos", stored.size, stored.size, stored.channels],
             "channels": "red, green, blue" if stored.colour else "grey focal planes, rising",
-            "content": f"{framing}, resized to {stored.size} px: a sample as `shards build` stores it",
+            "content": f"{framing(stored, card.hpi)}: a sample as `shards build` stores it",
         },
         "output": {"name": "probabilities", "type": "float32", "shape": ["embryos", len(card.classes)]},
         "in_the_graph": "scaling, normalisation, the mean over 8 flips and quarter turns, calibration",

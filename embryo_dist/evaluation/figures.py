@@ -21,7 +21,6 @@ from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Shards
 
 FEWEST_MAPPED, MOST_MAPPED = 5, 1000
-MOST_IN_A_LEGEND = 10
 MOST_LOSS_POINTS = 500
 CASES = 8
 
@@ -31,7 +30,8 @@ class Case:
     embryo: str
     label: str
     call: str
-    score: float
+    probability: float
+    """Of the class that is called."""
     image: str
     heat: str
 
@@ -41,7 +41,7 @@ def roc(runs: Mapping[str, Scores]) -> str | None:
     curves = {name: (scores.positive, scores.score) for name, scores in runs.items()}
     first = next(iter(runs.values()))
     if len(runs) == 1 and len(first.card.classes) > 2:
-        classes = enumerate(first.card.classes)
+        classes = reversed(list(enumerate(first.card.classes)))  # In the colours of the t-SNE map.
         curves = {name: (first.labels == index, first.probabilities[:, index]) for index, name in classes}
     curves = {name: curve for name, curve in curves.items() if 0 < curve[0].sum() < len(curve[0])}
 
@@ -52,7 +52,7 @@ def roc(runs: Mapping[str, Scores]) -> str | None:
             f"{name}, AUC {weighted_auc(positive, score, np.ones((1, len(score))))[0]:.3f}"
             for name, (positive, score) in curves.items()
         ]
-        if len(lines) <= MOST_IN_A_LEGEND:
+        if len(lines) <= len(COLOURS):
             axes.legend(lines, titles, loc="lower right").set_in_layout(False)
         if len(runs) == 1 and len(first.card.classes) == 2:
             operating = first.calls[~first.positive].mean(), first.calls[first.positive].mean()
@@ -61,12 +61,18 @@ def roc(runs: Mapping[str, Scores]) -> str | None:
     return plot(draw) if curves else None
 
 
-def reliability(bins: Sequence[Mapping[str, float]], positive: str) -> str | None:
+def reliability(runs: Sequence[Sequence[Mapping[str, Any]]], positive: str) -> str | None:
+    """A line through each run's bins, with their intervals if there is one run."""
+
     def draw(figure: Figure) -> None:
         axes = _unit_square(figure, "Mean score", f"Share that is {positive}")
-        axes.plot([each["score"] for each in bins], [each["observed"] for each in bins], "o-", linewidth=1.2)
+        for bins in runs:
+            _curve(axes, bins, "score", "observed", marker="o", markersize=5)
+        for each in runs[0] if len(runs) == 1 else ():
+            if each["interval"]:
+                axes.vlines(each["score"], *each["interval"], color=COLOURS[0], linewidth=1, alpha=0.4)
 
-    return plot(draw) if len(bins) > 1 else None
+    return plot(draw) if len(runs[0]) > 1 else None
 
 
 def tsne(scores: Scores, features: Tensor) -> str | None:
@@ -117,6 +123,8 @@ def training_curves(lines: Sequence[Mapping[str, Any]]) -> str | None:
         _curve(loss, steps, "step", "chance_loss", label="chance", color=GREY, linestyle="--")
         _curve(validation, lines, "epoch", "val_auc", label="AUC", marker=".")
         _curve(validation, lines, "epoch", "val_accuracy", label="accuracy", marker=".")
+        if kept := [line["epoch"] for line in lines if line.get("kept")]:
+            validation.axvline(kept[-1], color=GREY, linestyle=":", label="epoch kept")
         for axes in (loss, validation):
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
             if axes.lines:
@@ -125,22 +133,25 @@ def training_curves(lines: Sequence[Mapping[str, Any]]) -> str | None:
                 axes.set_axis_off()
                 axes.text(0.5, 0.5, "No figure was logged.", ha="center", color=GREY)
 
-    return plot(draw, 9, 3) if lines else None
+    return plot(draw, 9, 3) if steps else None
 
 
 def gallery(model: Model, shards: Shards, scores: Scores, *, right: bool) -> list[Case]:
     """Grad-CAMs of the surest right or wrong calls, the classes in turn. `scores` come from `score_rows`."""
     calls = scores.calls
-    surest = np.argsort(-scores.probabilities[np.arange(len(scores)), calls], kind="stable")
+    sure = scores.probabilities[np.arange(len(scores)), calls]
+    surest = np.argsort(-sure, kind="stable")
     surest = surest[(calls == scores.labels)[surest] == right]
     turn = scores.samples.iloc[surest].groupby(calls[surest]).cumcount().to_numpy()
-    cases = scores.take(surest[np.argsort(turn, kind="stable")[:CASES]])
+    chosen = surest[np.argsort(turn, kind="stable")[:CASES]]
+    cases = scores.take(chosen)
+    table = cases.table("test").assign(sure=sure[chosen])
     pixels = shards.read(cases.samples.index.to_numpy())
     images = [visible(sample, model.card.preprocessing.colour) for sample in pixels]
     return [
-        Case(row.embryo, row.label, row.prediction, row.score, picture(image), picture(overlay(image, heat)))
+        Case(row.embryo, row.label, row.prediction, row.sure, picture(image), picture(overlay(image, heat)))
         for row, image, heat in zip(
-            cases.table("test").itertuples(), images, grad_cam(model, pixels, cases.calls), strict=True
+            table.itertuples(), images, grad_cam(model, pixels, cases.calls), strict=True
         )
     ]
 

@@ -1,16 +1,15 @@
 """Grad-CAM: where in an image the evidence for a class lies."""
 
-import math
-
-import matplotlib
+import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from embryo_dist.evaluation.layers import as_map
 from embryo_dist.evaluation.scores import Indices
-from embryo_dist.models.encoder import Encoder, as_images
+from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Pixels
 
@@ -20,6 +19,7 @@ FLIPS: tuple[list[int], ...] = ([], [-1], [-2], [-2, -1])
 
 def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float32]:
     """For stored `pixels` [n, size, size, channels], a map [n, size, size] in 0..1 for each one's class."""
+    layer = _last_spatial_layer(model, pixels.shape[1])
     maps = np.empty(pixels.shape[:3], np.float32)
     for start in range(0, len(pixels), AT_ONCE):
         batch = slice(start, start + AT_ONCE)
@@ -27,7 +27,7 @@ def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float
         # The 8 views that the score averages. Their mean also undoes the shift that strided layers leave.
         views = torch.cat([side.flip(axes) for side in (images, images.mT) for axes in FLIPS])
         views = views.contiguous(memory_format=torch.channels_last)
-        each = _evidence(model, views, np.tile(classes[batch], 8)).unflatten(0, (2, 4, -1))
+        each = _evidence(model, layer, views, np.tile(classes[batch], 8)).unflatten(0, (2, 4, -1))
         upright, transposed = torch.stack([each[:, n].flip(axes) for n, axes in enumerate(FLIPS)]).sum(0)
         heat = (upright + transposed.mT).relu()
         maps[batch] = (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).cpu().numpy()
@@ -42,14 +42,14 @@ def visible(pixels: Pixels, colour: bool) -> Pixels:
 def overlay(image: Pixels, heat: NDArray[np.float32]) -> Pixels:
     """`heat` painted over a `visible` image."""
     cover = 0.6 * heat[..., None]
-    paint = matplotlib.colormaps["turbo"](heat, bytes=True)[..., :3]
+    paint = cv2.applyColorMap((heat * 255).astype(np.uint8), cv2.COLORMAP_TURBO)[..., ::-1]  # BGR
     painted: Pixels = (image * (1 - cover) + paint * cover).astype(np.uint8)
     return painted
 
 
 @torch.enable_grad()
-def _evidence(model: Model, images: Tensor, classes: Indices) -> Tensor:
-    """Each pixel's evidence for or against its image's class, [n, size, size]."""
+def _evidence(model: Model, layer: nn.Module, images: Tensor, classes: Indices) -> Tensor:
+    """Each pixel's evidence for or against its image's class, [n, size, size]: 0 if `layer` has no map."""
     kept: list[Tensor] = []
 
     def keep(_module: nn.Module, _inputs: object, output: object) -> object:
@@ -59,32 +59,30 @@ def _evidence(model: Model, images: Tensor, classes: Indices) -> Tensor:
         return kept[-1].clone()  # The next layer may work in place.
 
     frozen = {name: parameter.detach() for name, parameter in model.named_parameters()}
-    for layer in _last_spatial_layers(model.encoder):
-        with layer.register_forward_hook(keep):
-            logits = torch.func.functional_call(model, frozen, images)
-        if kept:
-            break
+    with layer.register_forward_hook(keep):
+        logits = torch.func.functional_call(model, frozen, images)
+    if not logits.requires_grad:
+        return torch.zeros_like(images[:, 0])
     margins = logits - logits.mean(1, keepdim=True)
     (gradient,) = torch.autograd.grad(margins[range(len(images)), classes.tolist()].sum(), kept[-1])
-    activation, gradient = (_as_grid(model.encoder, tensor) for tensor in (kept[-1].detach(), gradient))
+    activation, gradient = (as_map(model.encoder, tensor) for tensor in (kept[-1].detach(), gradient))
     # What all places share marks none of them, and would leave one class all red and the other blank.
     activation = activation - activation.mean((2, 3), keepdim=True)
     heat = (gradient.mean((2, 3), keepdim=True) * activation).sum(1, keepdim=True)
     return functional.interpolate(heat, images.shape[2:], mode="bilinear")[:, 0]
 
 
-def _last_spatial_layers(encoder: Encoder) -> list[nn.Module]:
-    """Where to look, best first. Some of timm's blocks give several tensors, or are never called whole."""
-    modules, block = dict(encoder.named_modules()), encoder.block_ends[-1]
-    # Where only the class token is read out, patches last matter as they enter the last attention.
-    wanted = [f"{block}.norm1", block] if getattr(encoder.net, "global_pool", None) == "token" else [block]
-    convolutions = [module for module in modules.values() if isinstance(module, nn.Conv2d)]
-    return [modules[name] for name in wanted if name in modules] + convolutions[::-1]
+def _last_spatial_layer(model: Model, size: int) -> nn.Module:
+    """The last layer whose places differ in what they add to the score, found by trying them on noise.
 
-
-def _as_grid(encoder: Encoder, tensor: Tensor) -> Tensor:
-    """A layer's output as [n, channels, height, width]."""
-    if tensor.ndim == 3:  # [n, tokens, channels], the patches last
-        side = math.isqrt(tensor.shape[1] - getattr(encoder.net, "num_prefix_tokens", 0))
-        return tensor[:, -(side**2) :].transpose(1, 2).reshape(len(tensor), -1, side, side)
-    return tensor.permute(0, 3, 1, 2) if getattr(encoder.net, "output_fmt", None) == "NHWC" else tensor
+    A last block may be one place wide, give several tensors, or be read at its class token alone.
+    """
+    encoder = model.encoder
+    modules, last = dict(encoder.named_modules()), encoder.block_ends[-1]
+    layers = [
+        modules[name] for name in (last, f"{last}.norm1", *encoder.block_ends[-2:-1]) if name in modules
+    ]
+    layers += reversed([module for module in modules.values() if isinstance(module, nn.Conv2d)])
+    noise = torch.rand(1, len(encoder.mean), size, size, generator=torch.Generator().manual_seed(0))
+    noise, first_class = noise.to(encoder.mean), np.zeros(1, np.int64)
+    return next((layer for layer in layers if _evidence(model, layer, noise, first_class).any()), layers[0])

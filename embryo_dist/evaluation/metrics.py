@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from embryo_dist.evaluation.bootstrap import Estimate, Floats, estimate, estimate_share, resample, tabulate
+from embryo_dist.evaluation.bootstrap import Estimate, estimate, estimate_share, resample, tabulate
 from embryo_dist.evaluation.calibration import FEWEST_OF_A_CLASS
-from embryo_dist.evaluation.scores import Indices, Scores
+from embryo_dist.evaluation.scores import Floats, Indices, Scores
+from embryo_dist.evaluation.words import sample_noun
 
 TITLES = {
     "auc": "AUC",
@@ -69,8 +70,8 @@ def metric_draws(scores: Scores) -> dict[str, Floats]:
     )
 
 
-def measure(scores: Scores) -> dict[str, Any]:
-    """The metrics with their intervals, and the counts behind them, as results.json holds them."""
+def measure(scores: Scores, **more: Estimate) -> dict[str, Any]:
+    """The metrics, and any `more`, with their intervals and counts, as results.json holds them."""
     classes = scores.card.classes
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (scores.labels, scores.calls), 1)
@@ -86,7 +87,7 @@ def measure(scores: Scores) -> dict[str, Any]:
         for name in TITLES
     }
     return {
-        **tabulate(estimates),
+        **tabulate(estimates | more),
         "embryos": len(scores),
         "patients": len(set(scores.patients)),
         "counts": dict(zip(classes, confusion.sum(1).tolist(), strict=True)),
@@ -120,21 +121,22 @@ def baseline(scores: Scores) -> dict[str, Any]:
 
 def _grounds(scores: Scores) -> dict[str, tuple[int, str]]:
     """For each metric, how many patients it rests on, and what it means if it is undefined."""
+    noun = sample_noun(scores.card.preprocessing)
     if not len(scores):
-        return dict.fromkeys(TITLES, (0, "there are no labelled embryos"))
+        return dict.fromkeys(TITLES, (0, f"there are no labelled {noun}s"))
 
     def patients(among: NDArray[np.bool_]) -> int:
         return len(set(scores.patients[among]))
 
     rarest = min(patients(scores.labels == label) for label in np.unique(scores.labels))
-    grounds = dict.fromkeys(TITLES, (rarest, "all embryos are of one class"))
+    grounds = dict.fromkeys(TITLES, (rarest, f"all {noun}s are of one class"))
     grounds["accuracy"] = grounds["brier"] = len(set(scores.patients)), ""
     if len(scores.card.classes) == 2:
         (no, yes), called = scores.card.classes, scores.calls == 1
-        grounds["precision"] = patients(called), f"no embryo is called {yes}"
-        grounds["sensitivity"] = patients(scores.positive), f"no embryo is labelled {yes}"
-        grounds["specificity"] = patients(~scores.positive), f"no embryo is labelled {no}"
-        grounds["f1"] = patients(scores.positive | called), f"no embryo is labelled or called {yes}"
+        grounds["precision"] = patients(called), f"no {noun} is called {yes}"
+        grounds["sensitivity"] = patients(scores.positive), f"no {noun} is labelled {yes}"
+        grounds["specificity"] = patients(~scores.positive), f"no {noun} is labelled {no}"
+        grounds["f1"] = patients(scores.positive | called), f"no {noun} is labelled or called {yes}"
     return grounds
 
 

@@ -4,6 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from embryo_dist import __version__
+from embryo_dist.evaluation.words import cohort, counted, patient_noun, sample_noun
 from embryo_dist.files import write_text
+from embryo_dist.shards.manifest import Manifest
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -42,14 +45,19 @@ _STYLE = {
 }
 
 
-def write_page(template: Path, out: Path, **context: Any) -> None:
-    """Fill `template`, which extends "page.html". Everything in `context` is escaped."""
+def write_page(template: Path, out: Path, manifest: Manifest, **context: Any) -> None:
+    """Fill `template`, which extends "page.html", about the shards of `manifest`. All text is escaped."""
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader([template.parent, TEMPLATES]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+    )
+    pages.globals.update(
+        manifest=manifest,
+        sample=sample_noun(manifest.preprocessing),
+        patient=patient_noun(manifest),
+        counted=counted,
+        cohort=partial(cohort, manifest=manifest),
     )
     write_text(out, pages.get_template(template.name).render(version=__version__, **context))
 

@@ -1,6 +1,7 @@
 """`predict`: score raw frames as the models' own shards were made, and rank each cycle's embryos."""
 
 import itertools
+import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -17,16 +18,15 @@ from embryo_dist.config.evaluation import PredictConfig
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.distributed.world import alone
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.bootstrap import Floats
 from embryo_dist.evaluation.ensemble import combine, open_model, stages
 from embryo_dist.evaluation.features import IMAGES_AT_ONCE, over_symmetries
 from embryo_dist.evaluation.gradcam import grad_cam, overlay, visible
-from embryo_dist.evaluation.ranking import cycles
-from embryo_dist.evaluation.scores import call, logits
+from embryo_dist.evaluation.scores import Floats, call, cycles, logits
+from embryo_dist.evaluation.words import counted, sample_noun
 from embryo_dist.files import atomic
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card, Model
-from embryo_dist.runs import Run
+from embryo_dist.shards.cropping import EMPTY_WELL
 from embryo_dist.shards.reading import Pixels
 from embryo_dist.shards.samples import Sample, read_samples
 from embryo_dist.tables import write_table
@@ -44,8 +44,8 @@ class Met(NamedTuple):
 
 def predict(config: PredictConfig) -> pd.DataFrame:
     """Write and return a row for each embryo: its score and rank, or the reason why it has none."""
-    _check_out(config)
     models = [open_model(path).to(alone().device) for path in config.runs]
+    _check_out(config)
     cards = [model.card for model in models]
     positives = [cards[members[0]].classes[-1] for members in stages(cards).values()]
     readers: dict[Preprocessing, list[Model]] = defaultdict(list)  # Frames are read once for each.
@@ -59,6 +59,12 @@ def predict(config: PredictConfig) -> pd.DataFrame:
         scores |= _score(readership, preprocessing, config, pictures, met)
     embryos = _embryos(met, scores.values())
     scored = embryos.index[embryos["reason"] == ""]
+    noun, reasons = sample_noun(cards[0].preprocessing), embryos["reason"].drop(scored).value_counts()
+    if scored.empty and EMPTY_WELL not in reasons:
+        raise UserError(
+            f"No {noun} could be read ({', '.join(reasons.index[:2])}): check the frames, and that --pattern "
+            "tells the embryos, planes and times apart as it did for the shards."
+        )
     probabilities = [
         np.reshape([scores[model][embryo] for embryo in scored], (-1, len(model.card.classes)))
         for model in models
@@ -67,13 +73,13 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     write_table(table, config.out)
 
     meaning = " and ".join(positives)
-    say(f"Scored {len(scored)} of {len(table)} embryos; the score is the probability of {meaning}.")
-    for reason, count in table["reason"][table["reason"] != ""].value_counts().items():
+    say(f"Scored {len(scored)} of {counted(len(table), noun)}; the score is the probability of {meaning}.")
+    for reason, count in reasons.items():
         say(f"  {count} without a score: {reason}")
-    if scored.empty:
-        say("Check --pattern: it must tell the embryos, planes and times apart as it did for the shards.")
-    elif "patient" not in table and "cycle" not in table:
-        say("No patient or cycle is known, so all embryos are ranked together: give --labels or {patient}.")
+    if len(scored) > 1 and "patient" not in table and "cycle" not in table:
+        say(
+            f"No patient or cycle is known, so all {noun}s are ranked together: give --labels or {{patient}}."
+        )
     if not all(card.calibrated for card in cards):
         say("A model had too little validation data for calibration: trust its order, not its probabilities.")
     say(f"Scores: {config.out}")
@@ -81,11 +87,19 @@ def predict(config: PredictConfig) -> pd.DataFrame:
 
 
 def _check_out(config: PredictConfig) -> None:
-    run = Run(config.out.parent)
-    inputs = [path for path in vars(config).values() if isinstance(path, Path) and path is not config.out]
-    kept = [run.predictions_file, run.patients_file] if run.config_file.exists() else []
-    if config.out.resolve() in [path.resolve() for path in inputs + kept]:
-        raise UserError(f"The scores would overwrite {config.out}: choose another --out.")
+    """Scores replace only earlier scores and pictures no frames, and both can be written."""
+    if config.out.exists() and config.out.stat().st_size:
+        with config.out.open("rb") as earlier:
+            headings = set(earlier.readline(10_000).strip().split(b","))
+        if not headings >= {b"rank", b"score", b"reason"}:
+            raise UserError(f"The scores would overwrite {config.out}: choose another --out.")
+    frames = config.images if config.images.is_dir() else config.images.parent
+    if config.gradcam and config.gradcam.resolve() == frames.resolve():
+        raise UserError(f"Pictures in {frames} could overwrite its frames: choose another --gradcam.")
+    for folder in filter(None, (config.out.parent, config.gradcam)):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise UserError(f"You cannot write in {folder}: choose another place.")
 
 
 def _preprocessing(card: Card) -> Preprocessing:

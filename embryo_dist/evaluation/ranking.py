@@ -6,17 +6,17 @@ import numpy as np
 import pandas as pd
 from scipy.stats import rankdata
 
-from embryo_dist.evaluation.bootstrap import Estimate, Floats, estimate, estimate_share, resample, tabulate
-from embryo_dist.evaluation.scores import Indices, Scores
+from embryo_dist.evaluation.bootstrap import (
+    Estimate,
+    estimate,
+    estimate_share,
+    mean_draws,
+    resample,
+    tabulate,
+)
+from embryo_dist.evaluation.scores import Floats, Scores, cycles
 
 NO_CHOICE = "no cycle has both a positive embryo and another"
-
-
-def cycles(samples: pd.DataFrame) -> Indices:
-    """A number for each sample's cycle, or for its patient where no cycle is given."""
-    # Clinics number each patient's cycles from 1.
-    keys = [name for name in ("patient", "cycle") if name in samples]
-    return np.asarray(samples.groupby(keys).ngroup())
 
 
 def choices(scores: Scores, score: Floats) -> pd.DataFrame:
@@ -77,8 +77,7 @@ def agreement(runs: list[Scores]) -> dict[str, Any]:
         [(first.patients[rows[0]], kendalls_w(scores[:, rows])) for rows in members if len(rows) > 1],
         columns=["patient", "w"],
     ).dropna()
-    within = each["w"].to_numpy(float)
-    draws = resample(each["patient"], lambda weights: {"w": weights @ within / weights.sum(1)})["w"]
+    draws = mean_draws(each["patient"], each["w"])
     overall = kendalls_w(scores) if len(first) else np.nan
     estimates = {
         "within_cycles": estimate(draws, each["patient"].nunique(), "no cycle has two embryos to rank"),

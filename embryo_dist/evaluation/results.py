@@ -1,6 +1,7 @@
 """results.json: every number of the report."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,44 @@ import numpy as np
 import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
-from embryo_dist.evaluation.bootstrap import Floats, estimate, estimate_share, resample, tabulate
+from embryo_dist.evaluation.bootstrap import (
+    Estimate,
+    estimate,
+    estimate_share,
+    mean_draws,
+    resample,
+    tabulate,
+)
 from embryo_dist.evaluation.columns import column, grades, groups
+from embryo_dist.evaluation.evidence import tested_rows
 from embryo_dist.evaluation.metrics import TITLES, baseline, measure, weighted_auc
 from embryo_dist.evaluation.ranking import NO_CHOICE, choice_draws, choices, ranking
-from embryo_dist.evaluation.scores import Scores
+from embryo_dist.evaluation.scores import Floats, Scores
+from embryo_dist.evaluation.words import cohort, sample_noun
 from embryo_dist.files import write_text
+from embryo_dist.models.saved import Card
+from embryo_dist.runs import Run
+from embryo_dist.shards.manifest import Manifest
+from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.task import Task
 from embryo_dist.terminal import say
 
-RESULTS = "results.json"
+
+def subject(
+    runs: Sequence[Run], card: Card, shards: Shards, split: str, notes: Sequence[str]
+) -> dict[str, Any]:
+    """What the figures are of."""
+    return {
+        "task": card.task,
+        "classes": list(card.classes),
+        "positive": card.classes[-1],
+        "runs": [str(run.folder) for run in runs],
+        "shards": shards.fingerprint,
+        "group_by": shards.manifest.group_by,
+        "synthetic": shards.manifest.synthetic,
+        "split": split,
+        "notes": list(notes),
+    }
 
 
 def assess(scores: Scores, everyone: pd.DataFrame, options: ReportOptions) -> dict[str, Any]:
@@ -31,7 +60,7 @@ def assess(scores: Scores, everyone: pd.DataFrame, options: ReportOptions) -> di
             for group, rows in members.groupby(members, observed=True).indices.items()
         }
     return {
-        **measure(scores),
+        **measure(scores, overestimate=overestimate(scores)),
         "baseline": baseline(scores),
         "reliability": reliability(scores),
         "ranking": ranking(scores),
@@ -44,19 +73,26 @@ def assess(scores: Scores, everyone: pd.DataFrame, options: ReportOptions) -> di
     }
 
 
-def reliability(scores: Scores) -> list[dict[str, float]]:
+def overestimate(scores: Scores) -> Estimate:
+    """Calibration in the large: the mean score minus the share of positives."""
+    draws = mean_draws(scores.patients, scores.score - scores.positive)
+    return estimate(draws, len(set(scores.patients)), "there are no labels")
+
+
+def reliability(scores: Scores) -> list[dict[str, Any]]:
     """The mean score and the share of positives, in up to ten bins of equal size."""
-    order = np.argsort(scores.score)
-    bins = np.array_split(order, np.clip(len(scores) // 10, 2, 10))
-    return [
-        {
-            "score": scores.score[rows].mean().item(),
-            "observed": scores.positive[rows].mean().item(),
-            "embryos": len(rows),
-        }
-        for rows in bins
-        if len(rows)
-    ]
+    found = []
+    for rows in np.array_split(np.argsort(scores.score), np.clip(len(scores) // 10, 2, 10)):
+        if len(part := scores.take(rows)):
+            draws = mean_draws(part.patients, part.positive)
+            share = estimate_share(draws, len(set(part.patients)), "", len(part))
+            found.append({
+                "score": part.score.mean().item(),
+                "observed": share.value,
+                "interval": share.interval and list(share.interval),
+                "embryos": len(part),
+            })  # fmt: skip
+    return found
 
 
 def against(scores: Scores, grade: pd.Series, order: str | None) -> dict[str, Any]:
@@ -74,7 +110,8 @@ def against(scores: Scores, grade: pd.Series, order: str | None) -> dict[str, An
         clinic = draws(-theirs) if clinic["auc"][0] < 0.5 else clinic
     choosing = choices(graded, theirs)["patient"].nunique(), NO_CHOICE
     rarer = min(len(set(graded.patients[side])) for side in (graded.positive, ~graded.positive))
-    why = "the graded embryos are all of one class" if len(graded) else "no embryo has this grade"
+    noun = sample_noun(scores.card.preprocessing)
+    why = f"the graded {noun}s are all of one class" if len(graded) else f"no {noun} has this grade"
     grounds = {"auc": (rarer, why), "concordance": choosing, "top_positive": choosing}
     return {
         "embryos": len(graded),
@@ -108,6 +145,16 @@ def aggregate(scores: Scores, name: str) -> dict[str, Any]:
     }
 
 
+def sizes(task: Task, split: str) -> dict[str, dict[str, Any]]:
+    """The patients and the labels of each split, or of them all together if all are tested."""
+    found = {}
+    for name in ("all",) if split == "all" else ("train", "val", "test"):
+        samples = task.shards.samples.iloc[tested_rows(task, name)]
+        counts = {label: int((samples[task.column] == label).sum()) for label in task.classes}
+        found[name] = {"patients": samples["patient"].nunique(), "counts": counts}
+    return found
+
+
 def left_out(task: Task) -> dict[str, Any]:
     """Who is in the shards without this task's label, and whom the build rejected, by class."""
     samples, rejected = task.shards.samples, task.shards.rejected()
@@ -126,12 +173,16 @@ def left_out(task: Task) -> dict[str, Any]:
 
 
 def write_results(results: dict[str, Any], folder: Path) -> None:
-    write_text(folder / RESULTS, json.dumps(results, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    text = json.dumps(results, indent=2, ensure_ascii=False, allow_nan=False)
+    write_text(Run(folder).results_file, text + "\n")
 
 
-def say_figures(figures: dict[str, Any], heading: str) -> None:
-    say(f"{heading}: {figures['embryos']} from {figures['patients']} patients (95% intervals)")
+def say_figures(figures: dict[str, Any], heading: str, manifest: Manifest) -> None:
+    """Print a block of results.json: the metrics of some samples, or the differences between two runs."""
+    form = "{:.3f}" if "patients" in figures else "{:+.3f}"
+    whom = f": {cohort(figures, manifest)}" if "patients" in figures else ""
+    say(f"{heading}{whom} ({'synthetic; ' * manifest.synthetic}95% intervals)")
     for name, title in TITLES.items():
         value, interval = figures[name], figures["intervals"][name]
-        beside = f"{interval[0]:.3f} to {interval[1]:.3f}" if interval else figures["reasons"][name]
-        say(f"  {title:12} {'    -' if value is None else f'{value:.3f}'}  ({beside})")
+        beside = " to ".join(map(form.format, interval)) if interval else figures["reasons"][name]
+        say(f"  {title:12} {'    -' if value is None else form.format(value)}  ({beside})")

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.bootstrap import Floats
 from embryo_dist.models.saved import Card, Model, load_card
 from embryo_dist.runs import Run
 from embryo_dist.shards.task import Task
 from embryo_dist.tables import read_table
 
+Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
 IDENTIFIERS = ("embryo", "patient", "cycle", "slide")
@@ -64,6 +64,13 @@ class Scores:
         labels = np.array(self.card.classes, object)[self.labels]
         table = named.assign(split=split, label=labels, **score_columns(self.card, self.probabilities))
         return table.assign(digest=self.samples["digest"]) if "digest" in self.samples else table
+
+
+def cycles(samples: pd.DataFrame) -> Indices:
+    """A number for each sample's cycle, or for its patient where no cycle is given."""
+    # Clinics number each patient's cycles from 1.
+    keys = [name for name in ("patient", "cycle") if name in samples]
+    return np.asarray(samples.groupby(keys).ngroup())
 
 
 def call(card: Card, probabilities: Floats) -> Indices:

@@ -16,8 +16,9 @@ from embryo_dist.evaluation.evidence import gather_evidence, trained_on
 from embryo_dist.evaluation.metrics import TITLES, difference
 from embryo_dist.evaluation.page import TEMPLATES, write_page
 from embryo_dist.evaluation.ranking import agreement
-from embryo_dist.evaluation.results import assess, say_figures, write_results
+from embryo_dist.evaluation.results import assess, say_figures, subject, write_results
 from embryo_dist.evaluation.scores import Scores, read_scores
+from embryo_dist.evaluation.words import sample_noun
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards
 from embryo_dist.tables import write_table
@@ -38,24 +39,17 @@ def write_side_by_side(
     embryos = [pd.Index(scores.samples["embryo"]) for scores in each.values()]
     shared = sorted(set.intersection(*map(set, embryos)))
     if dropped := len(set.union(*map(set, embryos))) - len(shared):
-        notes += (f"{dropped} embryos are left out because not every run can score them.",)
+        noun = sample_noun(shards.manifest.preprocessing)
+        notes += (f"{dropped} {noun}s are left out because not every run can score them.",)
     each = {name: each[name].take(own.get_indexer(shared)) for name, own in zip(names, embryos, strict=True)}
 
     pairs = list(itertools.combinations(names, 2))[: len(names) - 1 if len(names) > MOST_ALL_PAIRED else None]
     card = each[names[0]].card
     results: dict[str, Any] = {
-        "task": card.task,
-        "classes": list(card.classes),
-        "positive": card.classes[-1],
+        **subject(runs, card, shards, split, notes),
         "test": {name: assess(scores, shards.samples, options) for name, scores in each.items()},
         "differences": {f"{b} minus {a}": difference(each[b], each[a]) for a, b in pairs},
         "agreement": agreement(list(each.values())),
-        "runs": [str(run.folder) for run in runs],
-        "shards": shards.fingerprint,
-        "group_by": shards.manifest.group_by,
-        "synthetic": shards.manifest.synthetic,
-        "split": split,
-        "notes": list(notes),
     }
     there = Run(out)
     write_table(
@@ -64,18 +58,23 @@ def write_side_by_side(
     write_page(
         TEMPLATES / "side_by_side.html",
         there.report_file,
+        shards.manifest,
         results=results,
+        notes=notes,
         titles=TITLES,
         cards={name: scores.card for name, scores in each.items()},
         aggregates={name: found["aggregate"] for name, found in results["test"].items()},
         location=shards.location,
         roc=figures.roc(each),
+        reliability=figures.reliability(
+            [found["reliability"] for found in results["test"].values()], card.classes[-1]
+        ),
     )
     write_results(results, out)
     for note in notes:
         say(note)
-    for name, found in results["test"].items():
-        say_figures(found, name)
+    for name, found in (*results["test"].items(), *results["differences"].items()):
+        say_figures(found, name, shards.manifest)
     say(f"The positive class is {results['positive']}.\nReport: {there.report_file}")
     return results
 

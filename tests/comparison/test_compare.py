@@ -112,15 +112,31 @@ def test_two_backbones_from_the_command_line(pair, blob_shards, tmp_path):
     assert "<i>a" in page.text and "i" not in page.tags and "synthetic" in page.text
 
 
-@pytest.mark.parametrize(("backbone", "size"), [("test_vit", 32), ("swin_tiny_patch4_window7_224", 64)])
+@pytest.mark.parametrize(
+    ("backbone", "size"),
+    [("test_vit", 32), ("xcit_nano_12_p16_224", 64), ("swin_tiny_patch4_window7_224", 64)],
+)
 def test_tokens_and_channels_last_layers_become_maps(backbone, size):
     encoder = Encoder(backbone, 3, size)
     with torch.no_grad():
         _, layers = activations(encoder, torch.rand(2, 3, size, size))
-    assert [tuple(layers[name].shape) for name in encoder.block_ends] == [
+    assert [tuple(output.shape) for _, output in layers] == [
         (2, level["num_chs"], size // level["reduction"], size // level["reduction"])
         for level in encoder.net.feature_info
     ]
+
+
+def test_blocks_that_give_several_tensors_are_compared_by_their_features():
+    with torch.no_grad():
+        features, [(name, output)] = activations(Encoder("pit_ti_224", 3, 32), torch.rand(2, 3, 32, 32))
+    assert name == "features" and torch.equal(output[:, :, 0, 0], features)
+
+
+def test_shards_need_no_labels(pair, tmp_path):
+    samples = pd.DataFrame({"embryo": list("abc"), "patient": list("abc"), "split": "val"})
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+    compared(*pair, data=packing.pack(tmp_path / "s", pixels, samples), out=tmp_path / "out")
+    assert set(used(tmp_path / "out")["embryo"]) == set("abc")
 
 
 def test_patients_that_a_model_has_seen_are_left_out(pair, blob_shards, tmp_path, capsys):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ def test_the_page_the_results_and_the_predictions_agree(finished):
         "rejected": {"nonviable": 0, "viable": 2},
         "rejected_unlabelled": 1,
     }
+    assert results["splits"]["test"] == {"patients": 9, "counts": {"nonviable": 18, "viable": 18}}
     page, test = open_page(run.report_file), results["test"]
     for name in TITLES:
         assert "{:.3f} {:.3f} to {:.3f}".format(test[name], *test["intervals"][name]) in page.text
@@ -75,6 +77,17 @@ def test_three_classes(tmp_path):
     assert test["auc"] == pytest.approx(roc_auc_score(saved.labels, saved.probabilities, multi_class="ovr"))
     assert test["accuracy"] > 0.8
     assert measure(saved)["confusion"] == test["confusion"]
+
+
+def test_tiles_are_not_called_embryos(tmp_path, capsys):
+    shards = clinic(tmp_path / "s", count=24, viability=["benign", "tumour"] * 12)
+    manifest = json.loads((shards / "manifest.json").read_text()) | {"group_by": "embryo"}
+    manifest["preprocessing"]["tiling"] = {"side": 250, "min_tissue": 0.5}
+    (shards / "manifest.json").write_text(json.dumps(manifest))
+    run = finish(shards, tmp_path / "r", subgroups=("viability",), against=("grade",))
+    for text in (Page(run.report_file.read_text()).text, capsys.readouterr().out):
+        assert "8 tiles of 2 slides" in text
+        assert not re.search(r"embryo(?!-dist)", text.replace(str(tmp_path), ""))
 
 
 def test_users_text_stays_text(tmp_path):

@@ -127,7 +127,13 @@ def test_bad_columns_are_refused(home, options, message):
         check_report_options(open_shards(home), ReportOptions(**options))
 
 
-def test_runs_side_by_side(finished, tmp_path):
+def test_shards_that_have_moved_are_asked_for(run, home, tmp_path):
+    run.config_file.write_text(run.config_file.read_text().replace(str(home), str(tmp_path / "gone")))
+    with pytest.raises(UserError, match="is gone: name the shards with --data"):
+        on(run, None)
+
+
+def test_runs_side_by_side(finished, tmp_path, capsys):
     config = EvaluateConfig(runs=[run.folder for run in finished], out=tmp_path, aggregate="patient")
     results = evaluate(config)
     first, second = (run.results()["test"] for run in finished)
@@ -139,6 +145,7 @@ def test_runs_side_by_side(finished, tmp_path):
         "second": 36,
     }
     assert "second minus first" in open_page(tmp_path / "report.html").text
+    assert f"AUC          {second['auc'] - first['auc']:+.3f}" in capsys.readouterr().out
     assert evaluate(config) == results
 
 

@@ -23,7 +23,7 @@ def scored(path, pixels):
 def test_onnx_runtime_gives_the_runs_predictions(finished, home, tmp_path, capfd):
     path = export(ExportConfig(run=finished[0].folder, out=tmp_path))
     printed = capfd.readouterr()
-    assert (printed.out.count("\n"), printed.err) == (1, "")
+    assert (printed.out.count("\n"), printed.err) == (2, "")
     pixels, expected = open_shards(home).read(np.arange(80, 116)), read_scores(finished[0], "test")
     assert scored(path, pixels) == pytest.approx(expected.probabilities, abs=1e-4)
     assert scored(path, pixels[:1]) == pytest.approx(expected.probabilities[:1], abs=1e-4)

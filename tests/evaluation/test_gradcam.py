@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from embryo_dist.evaluation.gradcam import grad_cam
+from embryo_dist.evaluation.layers import as_map
 from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.saved import Model
 from tests.evaluation.simulating import card
@@ -41,9 +42,23 @@ def test_grad_cam_finds_a_planted_cue(backbone, steps):
     assert maps[cues].mean() > 3 * maps[~cues].mean()
 
 
+def test_an_encoder_that_ends_in_one_place_is_read_earlier():
+    torch.manual_seed(0)
+    pixels, labels, _ = planted(np.random.default_rng(0), 2)
+    maps = grad_cam(Model(card(), Encoder("cbr-tiny", 3, 16)), pixels[:, :16, :16], labels)
+    assert (maps.max((1, 2)) == 1).all()
+
+
+@pytest.mark.parametrize(("backbone", "prefix"), [("test_vit", 1), ("xcit_nano_12_p16_224", 0)])
+def test_patches_keep_their_places_with_or_without_a_class_token(backbone, prefix):
+    tokens = torch.arange(-prefix, 16).view(1, -1, 1)
+    assert torch.equal(as_map(Encoder(backbone, 3, SIZE), tokens)[0, 0], torch.arange(16).view(4, 4))
+
+
 @pytest.mark.parametrize(
     "backbone",
-    ["test_resnet", "test_convnext", "test_vit3", "pit_ti_224", pytest.param("vgg11", marks=pytest.mark.slow),
+    ["test_resnet", "test_convnext", "test_vit3", "pit_ti_224", "levit_128s", "coat_lite_tiny",
+     pytest.param("vgg11", marks=pytest.mark.slow),
      pytest.param("swin_tiny_patch4_window7_224", marks=pytest.mark.slow)],
 )  # fmt: skip
 def test_other_families_give_maps(backbone):

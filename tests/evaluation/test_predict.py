@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 import tracemalloc
 from dataclasses import replace
 
@@ -94,6 +96,20 @@ def test_a_runs_own_frames_under_other_patient_ids_are_not_evaluated(study, tmp_
     assert "made with window 0.5" in results["notes"][1]
 
 
+def test_a_runs_own_frames_cannot_be_declared_unrelated(study, tmp_path):
+    labels = pd.read_csv(study / "labels.csv")
+    source = {"images": study / "frames", "pattern": PATTERN, "size": 16, "hpi": 115}
+
+    def evaluated(name, splits):
+        labels.assign(split=splits).to_csv(table := tmp_path / f"{name}.csv", index=False)
+        build_shards(BuildConfig(**source, labels=table, out=tmp_path / name))
+        return evaluate(EvaluateConfig(runs=[study / "day5"], data=tmp_path / name, unrelated_ids=True))
+
+    assert evaluated("same", labels["split"])["test"]["embryos"] == 12
+    with pytest.raises(UserError, match="split anew"):
+        evaluated("swapped", labels["split"].replace({"train": "test", "test": "train"}))
+
+
 def test_cycles_are_ranked_and_unusable_wells_get_a_reason(study, tmp_path, capsys):
     table = predicted(study, tmp_path, "day5", gradcam=tmp_path / "maps")
     unusable = table.loc[["empty", "broken"]]
@@ -139,11 +155,26 @@ def test_a_folder_of_empty_wells(study, tmp_path):
     assert table["score"].isna().all()
 
 
-def test_scores_never_overwrite_the_labels_or_a_runs_predictions(study):
-    for out in (study / "labels.csv", study / "day4/predictions.csv"):
-        config = PredictConfig(runs=[study / "day5"], images=study, labels=study / "labels.csv", out=out)
+def test_a_pattern_that_reads_nothing_is_an_error(study, tmp_path):
+    (tmp_path / "scores.csv").write_text(earlier := "embryo,rank,score,reason\nold,1,0.5,\n")
+    with pytest.raises(UserError, match=r"No embryo could be read \(missing focal plane.*--pattern"):
+        predicted(study, tmp_path, "day5", pattern=None, labels=None)
+    assert (tmp_path / "scores.csv").read_text() == earlier
+
+
+def test_scores_replace_no_other_table_and_pictures_no_frames(study, tmp_path):
+    for out in ("labels.csv", "day4/predictions.csv", "shards/samples.csv"):
         with pytest.raises(UserError, match="would overwrite"):
-            predict(config)
+            predict(PredictConfig(runs=[study / "day5"], images=study / "frames", out=study / out))
+    with pytest.raises(UserError, match="could overwrite its frames"):
+        predicted(study, tmp_path, "day5", gradcam=study / "frames")
+
+
+@pytest.mark.slow
+def test_predict_imports_nothing_that_only_reports_need():
+    check = "import sys, embryo_dist; embryo_dist.predict; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True)
+    assert not {"scipy", "sklearn", "matplotlib"} & set(modules.stdout.split())
 
 
 def test_an_ensemble_of_three_classes_calls_by_its_mean_shares():

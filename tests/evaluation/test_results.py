@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from scipy.stats import binomtest, ttest_rel
+from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_auc_score
 
 from embryo_dist.config.evaluation import ReportOptions
@@ -36,6 +38,22 @@ def test_subgroups_are_measured_apart_and_small_ones_marked():
     south = scores.take(scores.patients >= 3)
     assert found["south"]["auc"] == pytest.approx(roc_auc_score(south.labels, south.score))
     assert {name: group["small"] for name, group in found.items()} == {"north": True, "south": False}
+
+
+def test_calibration_figures_equal_scikit_learns():
+    random = np.random.default_rng(0)
+    score = random.random(200)
+    scores = binary(random.random(200) < score**2, score, np.arange(200))
+    found = assessed(scores)
+    observed, mean_scores = calibration_curve(scores.labels, score, n_bins=10, strategy="quantile")
+    assert [each["observed"] for each in found["reliability"]] == pytest.approx(observed)
+    assert [each["score"] for each in found["reliability"]] == pytest.approx(mean_scores)
+    for each in found["reliability"]:
+        exact = binomtest(round(each["observed"] * 20), 20).proportion_ci()
+        assert each["interval"] == pytest.approx(exact, abs=0.04)
+    paired = ttest_rel(score, scores.labels).confidence_interval()
+    assert found["overestimate"] == pytest.approx(score.mean() - scores.labels.mean())
+    assert found["intervals"]["overestimate"] == pytest.approx(paired, abs=0.005)
 
 
 def test_tiles_are_averaged_to_their_slide():
