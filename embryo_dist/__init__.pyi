@@ -9,6 +9,7 @@ from .config.detector import DetectorConfig as DetectorConfig
 from .config.evaluation import EvaluateConfig as EvaluateConfig
 from .config.evaluation import ExportConfig as ExportConfig
 from .config.evaluation import PredictConfig as PredictConfig
+from .config.recipes import RecipesConfig as RecipesConfig
 from .config.shards import BuildConfig as BuildConfig
 from .config.shards import VerifyConfig as VerifyConfig
 from .config.tracking import DashboardConfig as DashboardConfig
@@ -19,6 +20,7 @@ from .errors import UserError as UserError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.export import export as export
 from .evaluation.predict import predict as predict
+from .recipes import copy_recipes as copy_recipes
 from .shards.build import build_shards as build_shards
 from .shards.verify import verify_shards as verify_shards
 from .synthetic.demo import demo as demo

@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import embryo_dist
+from embryo_dist import importing
 from embryo_dist.config.commands import COMMANDS, parse
 from embryo_dist.errors import UserError
 
@@ -18,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         name, options = parse(arguments)
-        getattr(embryo_dist, COMMANDS[name].function)(options)
+        _imported(COMMANDS[name].function)(options)
     except UserError as error:
         print(f"embryo-dist: {error}", file=sys.stderr)
         return error.exit_status
@@ -29,6 +31,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _imported(function: str) -> Any:
+    from embryo_dist.terminal import waiting
+
+    with waiting("starting"), importing.for_good():
+        return getattr(embryo_dist, function)
 
 
 def _overview() -> str:

@@ -9,10 +9,20 @@ from pathlib import Path
 from embryo_dist.errors import UserError
 
 
+def make_folder(folder: Path) -> None:
+    """Make sure of a folder that we can write in."""
+    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    if not existing.is_dir():
+        raise UserError(f"{existing} is a file, and a folder is needed there: choose another --out.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise UserError(f"You cannot write in {existing}: choose another --out, or change its permissions.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path`, flushed to disk, if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     scratch = path.with_name(f".{path.name}.partial")
     try:
         yield scratch
@@ -20,7 +30,8 @@ def atomic(path: Path) -> Iterator[Path]:
             os.fsync(written.fileno())
         scratch.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)
+        if error.filename in (None, str(scratch)):
+            error.filename = str(path)
         raise
     finally:
         scratch.unlink(missing_ok=True)
@@ -34,7 +45,7 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold `folder` for this process. The kernel lets go however the process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     with (folder / ".lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from embryo_dist.config.schema import from_values, read_yaml
+from embryo_dist.config.schema import read_yaml
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
 from embryo_dist.tables import read_table
@@ -60,7 +60,7 @@ class Run:
         return self.folder / "results.json"
 
     def config(self) -> TrainConfig:
-        return from_values(TrainConfig, read_yaml(self.config_file))
+        return TrainConfig(**read_yaml(self.config_file))
 
     def metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self.metrics_file.read_text().splitlines()]
@@ -76,6 +76,8 @@ class Run:
 
 def finished_run(folder: Path) -> Run:
     run = Run(folder)
+    if folder.is_file():
+        raise UserError(f"{folder} is a file: name its run's folder, the --out of a `train`.")
     if not run.model_file.is_file():
         mend = "run its `train` command again" if run.config_file.is_file() else "name the --out of a `train`"
         raise UserError(f"{folder} holds no {run.model_file.name}: {mend}.")

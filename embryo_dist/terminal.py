@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Self, TypeVar
 
@@ -24,6 +25,11 @@ def say(message: str) -> None:
     """Print a line, from the first rank only. It may end up in a log: keep identifiers out."""
     if _speaks():
         _console.print(message)
+
+
+def waiting(title: str) -> AbstractContextManager[object]:
+    """On a terminal, a spinner for work that cannot be counted."""
+    return _console.status(title) if _console.is_terminal and _speaks() else nullcontext()
 
 
 class Progress:

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # The other tests start more ranks than a machine may have GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True)
+def thawed():
+    """`cli.main` takes the process for its own, and exempts all that exists from garbage collection."""
+    yield
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,8 @@ import pytest
 
 import embryo_dist
 from embryo_dist.cli import main
-from embryo_dist.config.commands import COMMANDS, described_fields, parse
+from embryo_dist.config.commands import COMMANDS, parse
+from embryo_dist.config.describing import describe
 from embryo_dist.config.schema import read_yaml
 
 ROOT = Path(__file__).parents[1]
@@ -28,7 +29,7 @@ def test_help_imports_nothing_heavy():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_is_a_function_whose_options_are_all_described(name):
     assert callable(getattr(embryo_dist, COMMANDS[name].function))
-    assert all(text for _, text in described_fields(COMMANDS[name].options_class()))
+    assert all(option.help[:1].strip() for option in describe(COMMANDS[name].options_class()))
 
 
 def test_flags_override_the_file_wherever_they_stand(tmp_path, monkeypatch):

@@ -2,11 +2,12 @@
 
 import dataclasses
 import difflib
+import functools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
 import yaml
@@ -35,14 +36,23 @@ Location = Annotated[str, pydantic.BeforeValidator(_locate)]
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(dataclasses.field,))
 def record(cls: type[T]) -> type[T]:
-    """Make a frozen dataclass that checks and converts its fields; their docstrings are the help."""
-    rules = pydantic.ConfigDict(
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        defer_build=True,
-    )
-    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)  # type: ignore[return-value]
+    """Make a frozen dataclass that checks and converts its fields; their docstrings are the help.
+
+    A wrong value raises UserError, whether it came from a flag, a file or Python.
+    """
+    rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    made: Any = pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)
+    validate = made.__init__
+
+    @functools.wraps(validate)
+    def __init__(self: Any, /, **values: Any) -> None:
+        try:
+            validate(self, **values)
+        except pydantic.ValidationError as invalid:
+            raise UserError(_explain(invalid, [field.name for field in dataclasses.fields(self)])) from None
+
+    made.__init__ = __init__
+    return cast(type[T], made)
 
 
 def flag(name: str) -> str:
@@ -57,28 +67,19 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"choose from {', '.join(choices)}."
 
 
-def from_values(cls: type[T], values: Mapping[str, Any]) -> T:
-    """Build a record from plain values, or say in one sentence what is wrong with them."""
-    known = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
-    for name in values:
-        if name not in known:
-            raise UserError(f"There is no option {name}: {nearest(name, known)}")
-    try:
-        return cls(**values)
-    except pydantic.ValidationError as invalid:
-        raise UserError(_explain(invalid)) from None
-
-
-def _explain(invalid: pydantic.ValidationError) -> str:
+def _explain(invalid: pydantic.ValidationError, known: list[str]) -> str:
+    """What is wrong, in one sentence. A misspelt name comes first: it may be why another is missing."""
     errors = invalid.errors()
-    first = errors[0]
+    first = next((error for error in errors if error["type"] == "unexpected_keyword_argument"), errors[0])
     if first["type"] == "value_error":
         return str(first["ctx"]["error"])
     name, *within = map(str, first["loc"])
     if first["type"] == "missing":
         return f"{' '.join([flag(name), *within])} is required."
     if first["type"] == "unexpected_keyword_argument":
-        return f"There is no option {within[-1]} under {name}: check its spelling."
+        if within:
+            return f"There is no option {within[-1]} under {name}: check its spelling."
+        return f"There is no option {name}: {nearest(name, known)}"
     # A union reports one error for each of its alternatives.
     wanted = [
         error["msg"].removeprefix("Input should be ").partition(", unable")[0]
@@ -89,7 +90,7 @@ def _explain(invalid: pydantic.ValidationError) -> str:
 
 
 def to_values(options: object) -> dict[str, Any]:
-    """The plain values that `from_values` turns back into an equal record."""
+    """The plain values that make an equal record."""
     values: dict[str, Any] = pydantic.TypeAdapter(type(options)).dump_python(options, mode="json")
     return values
 

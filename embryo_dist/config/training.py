@@ -77,10 +77,10 @@ class Execution:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 where the hardware has it."""
     compile: Switch = "auto"
-    """Compile the encoder. `auto` does on a GPU, when the job is long enough to repay it."""
-    fused: bool = False
-    """On a GPU in bf16 under DDP, train a bottleneck ResNet with our own Triton kernels, which need no
-    compiling. For timing only: in bf16 the first convolution's gradient can be badly wrong."""
+    """Compile the encoder, unless it is --fused. `auto` does on a GPU, if the job is long enough."""
+    fused: bool | None = None
+    """In bf16 under DDP, train a bottleneck ResNet with our own Triton kernels in place of compiling it.
+    Default: on one GPU, but not on several."""
     cuda_graph: bool = True
     """On a GPU under DDP, replay the whole step as one CUDA graph."""
     stream: Switch = "auto"

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import pickle
 import sys
 import threading
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from embryo_dist import importing
 from embryo_dist.errors import UserError
 
 
@@ -20,7 +22,7 @@ def _serve(launcher: Connection, job: tuple[Any, Any]) -> Exception | None:
             for line in work(options, world):
                 if world.leads:
                     launcher.send(line)
-            world.anywhere(True)  # No rank leaves while another may still need it.
+            world.barrier()  # No rank leaves while another may still need it.
     except (UserError, OSError) as error:
         return error
     except (Exception, KeyboardInterrupt):
@@ -36,14 +38,14 @@ def _end_with(launcher: Connection) -> None:
 
 
 if __name__ == "__main__":
-    from multiprocessing.reduction import ForkingPickler
-
     channel = Connection(int(sys.argv[1]))
     os.set_inheritable(channel.fileno(), False)
     pickled = channel.recv_bytes()  # Opening it imports torch, which must not delay the watch below.
     watch = threading.Thread(target=_end_with, args=[channel], daemon=True)
     watch.start()
-    outcome = _serve(channel, ForkingPickler.loads(pickled))
+    with importing.for_good():
+        job = pickle.loads(pickled)
+    outcome = _serve(channel, job)
     sys.stdout.flush()
     channel.send(outcome)
     watch.join()  # The launcher ends every rank, which spares us tearing down half-broken collectives.

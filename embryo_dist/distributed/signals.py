@@ -1,5 +1,6 @@
 """Signals that ask a job to save its work and stop."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ def stop_request() -> Iterator[threading.Event]:
     def note(number: int, _frame: object) -> None:
         if number == signal.SIGINT:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+            if "RANK" not in os.environ:  # Not `say`: this may have interrupted it.
+                os.write(2, b"\nsaving before the stop; Ctrl-C again stops at once\n")
         requested.set()
 
     if threading.current_thread() is not threading.main_thread():  # Signals are then someone else's.

@@ -52,6 +52,10 @@ class World:
         dist.all_reduce(votes, dist.ReduceOp.MAX, self.hosts)
         return [bool(vote) for vote in votes]
 
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.hosts)
+
     def from_leader(self, value: T) -> T:
         box = [value]
         if self.size > 1:

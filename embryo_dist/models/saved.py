@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from embryo_dist.config.preprocessing import Preprocessing
-from embryo_dist.config.schema import from_values, record, to_values
+from embryo_dist.config.schema import record, to_values
 from embryo_dist.errors import UserError
 from embryo_dist.files import atomic
 from embryo_dist.models.encoder import Encoder
@@ -68,12 +68,12 @@ def load_card(path: Path) -> Card:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
     except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged ({error}): copy it again.") from None
+        raise UserError(f"{path} is damaged, or is not a model ({error}): copy it again.") from None
     if "card" not in metadata:
         raise UserError(f"{path} is not a model that embryo-dist trained.")
     if metadata["format"] != str(FORMAT):
         raise UserError(f"{path} is a model of format {metadata['format']}: upgrade embryo-dist to open it.")
-    return from_values(Card, json.loads(metadata["card"]))
+    return Card(**json.loads(metadata["card"]))
 
 
 def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,8 +1,6 @@
 """A rank's batches, from the schedule and the store."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from embryo_dist.threads import read_ahead
 from embryo_dist.training.augment import Numbers
 from embryo_dist.training.schedule import Schedule
 from embryo_dist.training.store import Resident, Rows, Store, send
@@ -45,7 +44,7 @@ class Batches:
         if isinstance(self.store, Resident):
             batches: Iterator[Batch] = map(self._batch, steps)
         else:
-            batches = read_ahead(self._batch, steps)
+            batches = read_ahead(self._batch, steps, threads=READERS, window=WINDOW)
         for batch in batches:
             yield Batch(*(send(tensor, self.schedule.world.device) for tensor in batch))
 
@@ -65,14 +64,3 @@ class Batches:
         return Batch(
             pixels, draws.unflatten(0, uniforms.shape[:2]), torch.from_numpy(targets.repeat(self.views))
         )
-
-
-def read_ahead(make: Callable[[int], Batch], steps: Iterable[int]) -> Iterator[Batch]:
-    """Make batches in threads, in order, at most WINDOW ahead of their use."""
-    window: deque[Future[Batch]] = deque()
-    with ThreadPoolExecutor(READERS) as readers:
-        for step in steps:
-            window.append(readers.submit(make, step))
-            if len(window) > WINDOW:
-                yield window.popleft().result()
-        yield from (batch.result() for batch in window)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from embryo_dist.config.detector import DetectorConfig
 from embryo_dist.config.schema import to_yaml
-from embryo_dist.config.training import TrainConfig
+from embryo_dist.config.training import Execution
 from embryo_dist.distributed.engine import Tensors
 from embryo_dist.distributed.launch import Line
 from embryo_dist.distributed.signals import stop_request
@@ -31,7 +31,8 @@ from embryo_dist.training.batches import Batch
 from embryo_dist.training.detector_examples import Example, find_examples
 from embryo_dist.training.detector_views import make_pipeline, make_view, painted_out
 from embryo_dist.training.graph import capturable_stream
-from embryo_dist.training.loop import Lesson, fit
+from embryo_dist.training.lesson import Lesson
+from embryo_dist.training.loop import fit
 from embryo_dist.training.schedule import Schedule
 from embryo_dist.training.step import Objective
 
@@ -98,8 +99,7 @@ def _train(run: Run, examples: list[Example], config: DetectorConfig, world: Wor
         validate=partial(_validate, detector, _with_emptied(val)),
     )
     # The host's augmentation sets the pace, so a CUDA graph would gain nothing.
-    execution = TrainConfig(data=str(config.images), out=run.folder, cuda_graph=False)
-    detector.load_state_dict((yield from fit(lesson, execution)))
+    detector.load_state_dict((yield from fit(lesson, run, Execution(cuda_graph=False))))
     save_detector(detector, run.model_file)
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from embryo_dist.config.training import TrainConfig
+from embryo_dist.distributed.world import World
 from embryo_dist.models import fused
 from embryo_dist.models.encoder import Encoder
 
@@ -20,17 +21,20 @@ VIEWS_THAT_REPAY_COMPILING = 700_000
 
 
 def uses_bf16(config: TrainConfig, device: torch.device) -> bool:
-    if config.precision != "auto":
-        return config.precision == "bf16"
+    return _has_bf16(device) if config.precision == "auto" else config.precision == "bf16"
+
+
+def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
-def fuses(config: TrainConfig, device: torch.device, encoder: Encoder) -> bool:
+def fuses(config: TrainConfig, world: World, encoder: Encoder) -> bool:
     """Whether the encoder trains with our own kernels, which Triton builds in seconds."""
-    wanted = config.fused and config.engine == "ddp" and uses_bf16(config, device) and fused.fits(encoder)
-    return wanted and _runs_triton(device) and torch.cuda.is_bf16_supported(including_emulation=False)
+    wanted = world.size == 1 if config.fused is None else config.fused  # They have yet to run under NCCL.
+    suited = config.engine == "ddp" and config.precision != "fp32" and fused.fits(encoder)
+    return wanted and suited and _runs_triton(world.device) and _has_bf16(world.device)
 
 
 def _runs_triton(device: torch.device) -> bool:

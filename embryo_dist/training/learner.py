@@ -4,36 +4,32 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from embryo_dist.config.training import TrainConfig
+from embryo_dist.config.training import Execution
 from embryo_dist.distributed.batchnorm import Census, make_global
 from embryo_dist.distributed.engine import DDP, Engine, Tensors
 from embryo_dist.training.batches import Batch
 from embryo_dist.training.graph import Replay
-from embryo_dist.training.schedule import Schedule
-from embryo_dist.training.step import Objective, Step, statistics_kept
+from embryo_dist.training.lesson import Lesson
+from embryo_dist.training.step import Step, statistics_kept
 
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
 
 class Learner:
-    """Freeze the network first: engines fix the set of trained parameters when they are made."""
-
-    def __init__(
-        self, network: nn.Module, objective: Objective, schedule: Schedule, config: TrainConfig
-    ) -> None:
-        world, census = schedule.world, Census()
-        self._shares_statistics = config.batchnorm == "global" or world.size == 1
-        if config.batchnorm == "global" and dist.is_initialized():
+    def __init__(self, lesson: Lesson, execution: Execution) -> None:
+        network, schedule, world, census = lesson.network, lesson.schedule, lesson.schedule.world, Census()
+        self._shares_statistics = lesson.batchnorm == "global" or world.size == 1
+        if lesson.batchnorm == "global" and dist.is_initialized():
             make_global(network, census)
         network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._trained = {name: value for name, value in network.named_parameters() if value.requires_grad}
-        self._moments = MOMENTS[config.optimizer]
+        self._moments = MOMENTS[lesson.optimizer]
 
-        captured = config.cuda_graph and config.engine == "ddp" and world.device.type == "cuda"
+        captured = execution.cuda_graph and execution.engine == "ddp" and world.device.type == "cuda"
         lr = torch.zeros((), device=world.device) if captured else 0.0  # A graph would freeze a number.
-        if config.optimizer == "adam":
+        if lesson.optimizer == "adam":
             optimizer: torch.optim.Optimizer = torch.optim.Adam(
                 self._trained.values(), lr, fused=True, capturable=captured
             )
@@ -41,13 +37,13 @@ class Learner:
             optimizer = torch.optim.SGD(self._trained.values(), lr, momentum=0.9, fused=True)
         self._optimizer = optimizer
 
-        if config.engine == "ddp":
+        if execution.engine == "ddp":
             self._engine: Engine = DDP(network, optimizer)
         else:
             from embryo_dist.distributed.zero import ZeRO
 
-            self._engine = ZeRO(network, optimizer, int(config.engine[-1]), len(schedule.chunks))
-        self._eager = Step(network, self._engine, objective, schedule, census)
+            self._engine = ZeRO(network, optimizer, int(execution.engine[-1]), len(schedule.chunks))
+        self._eager = Step(network, self._engine, lesson.objective, schedule, census)
         self._step: Callable[[Batch], Tensor] = Replay(self._eager, optimizer) if captured else self._eager
 
     def step(self, batch: Batch, lr: float) -> Tensor:

@@ -2,49 +2,30 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Generator
 
-from torch import nn
-
-from embryo_dist.config.training import TrainConfig
+from embryo_dist.config.training import Execution
 from embryo_dist.distributed.engine import Tensors
 from embryo_dist.distributed.launch import Line
 from embryo_dist.errors import Interrupted
 from embryo_dist.runs import Run
 from embryo_dist.terminal import Progress, say
 from embryo_dist.training import checkpoint
-from embryo_dist.training.batches import Batch
 from embryo_dist.training.checkpoint import Checkpoint, Standing
 from embryo_dist.training.journal import Journal
 from embryo_dist.training.learner import Learner
-from embryo_dist.training.schedule import Schedule
-from embryo_dist.training.step import Objective
+from embryo_dist.training.lesson import Lesson
 
 STEPS_BETWEEN_LINES = 50
 SECONDS_BETWEEN_CHECKPOINTS = 300.0
 
 
-@dataclass(frozen=True)
-class Lesson:
-    network: nn.Module
-    """With whatever is not to be trained already frozen."""
-    objective: Objective
-    schedule: Schedule
-    batches: Callable[[range], Iterator[Batch]]
-    lr: Callable[[int], float]
-    validate: Callable[[Tensors], tuple[float | None, Line]]
-    """From the network's weights to the score to stop on (None keeps the last epoch) and figures to log."""
-    facts: Line = field(default_factory=dict)
-    """Logged with every step line."""
-
-
-def fit(lesson: Lesson, config: TrainConfig) -> Generator[Line, None, Tensors]:
+def fit(lesson: Lesson, run: Run, execution: Execution) -> Generator[Line, None, Tensors]:
     """Train, from the newest checkpoint if there is one. Yields the metrics; returns the best weights.
 
     Every rank runs this within `capturable_stream`.
     """
-    run, schedule, world = Run(config.out), lesson.schedule, lesson.schedule.world
+    schedule, world, every = lesson.schedule, lesson.schedule.world, execution.checkpoint_every
     saved = checkpoint.load_newest(run.checkpoints)
     standing, best = (saved.standing, saved.best) if saved else (Standing(), {})
     journal = Journal(run.metrics_file, standing, schedule, lesson.objective.views)
@@ -53,7 +34,7 @@ def fit(lesson: Lesson, config: TrainConfig) -> Generator[Line, None, Tensors]:
         if standing.done:
             return best
         lesson.network.load_state_dict(saved.weights)
-    learner = Learner(lesson.network, lesson.objective, schedule, config)
+    learner = Learner(lesson, execution)
     if saved:
         learner.resume(saved.moments, standing.step, next(lesson.batches(range(1))))
     del saved
@@ -75,30 +56,27 @@ def fit(lesson: Lesson, config: TrainConfig) -> Generator[Line, None, Tensors]:
                 score, figures = lesson.validate(weights)
                 if kept := _rank_epoch(standing, score):
                     best = {name: tensor.clone() for name, tensor in weights.items()}
-                standing.done = (
-                    standing.step == schedule.steps or standing.epochs_since_best >= config.patience
-                )
+                stalled = standing.epochs_since_best >= lesson.patience
+                standing.done = stalled or standing.step == schedule.steps
                 yield journal.validation_line(figures, kept)
 
             stop, overdue = world.anywhere(world.stop.is_set(), time.monotonic() > next_save)
-            due = standing.step % config.checkpoint_every == 0 if config.checkpoint_every else overdue
+            due = standing.step % every == 0 if every else overdue
             if due or stop or standing.done:
                 journal.settle()
                 began = time.monotonic()
                 state = ({}, {}) if standing.done else (learner.weights(), learner.moments())
                 if world.leads:
                     checkpoint.save(Checkpoint(standing, *state, best), run.checkpoints)
-                world.anywhere(True)  # No rank stops, and so ends the job, before the file is whole.
-                # Even on a slow disk, saving takes no more than a hundredth of the run.
-                next_save = time.monotonic() + max(
-                    SECONDS_BETWEEN_CHECKPOINTS, 100 * (time.monotonic() - began)
-                )
+                world.barrier()  # No rank stops, and so ends the job, before the file is whole.
+                repaid = 100 * (time.monotonic() - began)  # Saving gets a hundredth of the run at most.
+                next_save = time.monotonic() + max(SECONDS_BETWEEN_CHECKPOINTS, repaid)
             if stop:
                 raise Interrupted(f"Stopped at step {standing.step}, and saved: the same command carries on.")
             if standing.done:
                 break
     if standing.step < schedule.steps:
-        say(f"stopping early: validation has not improved for {config.patience} epochs")
+        say(f"stopping early: validation has not improved for {lesson.patience} epochs")
     return best
 
 

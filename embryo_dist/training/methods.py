@@ -18,7 +18,7 @@ from embryo_dist.training import losses
 from embryo_dist.training.augment import augment, draw_paya, draw_simclr
 from embryo_dist.training.batches import Batches
 from embryo_dist.training.hardware import compiled, compiles, fuses
-from embryo_dist.training.loop import Lesson
+from embryo_dist.training.lesson import Lesson
 from embryo_dist.training.plan import Plan
 from embryo_dist.training.probe import Probe
 from embryo_dist.training.schedule import Schedule
@@ -73,9 +73,10 @@ def make_lesson(plan: Plan, probe: Probe) -> Lesson:
 
     encode: Callable[..., Tensor] = Encoder.forward
     transform: Callable[..., Tensor] = augment
-    if fuses(config, world.device, student):
+    if fuses(config, world, student):
         from embryo_dist.models.fused import resnet
 
+        say("building the fused kernels, which takes some seconds the first time")
         encode = resnet.encode
     elif compiles(config, world.device, schedule.steps * plan.batch_size * views // world.size):
         say("compiling the encoder, which takes about a minute the first time")
@@ -87,13 +88,16 @@ def make_lesson(plan: Plan, probe: Probe) -> Lesson:
     draw = partial(draw_simclr, colour=colour) if config.method == "simclr" else draw_paya
     batches = Batches(schedule, store, rows, labels, views, draw, config.albumentations)
     return Lesson(
-        Network(student, head, encode, probe.bf16),
-        Objective(views, transform, loss),
-        schedule,
-        batches,
-        lr,
-        probe,
-        facts,
+        network=Network(student, head, encode, probe.bf16),
+        objective=Objective(views, transform, loss),
+        schedule=schedule,
+        batches=batches,
+        lr=lr,
+        optimizer=config.optimizer,
+        batchnorm=config.batchnorm,
+        validate=probe,
+        patience=config.patience,
+        facts=facts,
     )
 
 

@@ -14,7 +14,7 @@ from embryo_dist.config.schema import flag
 from embryo_dist.config.training import Recipe, TrainConfig
 from embryo_dist.distributed.launch import count_ranks
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.checks import check_blind, check_not_renamed, check_report_options
+from embryo_dist.evaluation.checks import check_blind, check_own_images, check_report_options
 from embryo_dist.models import pretrained
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.saved import Card, load_card
@@ -72,10 +72,8 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     backbone, weights = _backbone(config, shards)
 
     run = Run(config.out)
-    earlier = run.config() if run.config_file.exists() else None
-    batch_size = min(
-        config.batch_size or (earlier and earlier.batch_size) or BATCH_A_DEVICE * ranks, len(rows)
-    )
+    earlier_batch = run.config().batch_size if run.config_file.exists() else None
+    batch_size = min(config.batch_size or earlier_batch or BATCH_A_DEVICE * ranks, len(rows))
     epochs = config.epochs or (20 if config.method == "ce" else 200)
     lr = config.lr or (1e-5 if weights or config.init else 1e-3)
     named = (
@@ -84,20 +82,10 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     config = dataclasses.replace(config, backbone=named, batch_size=batch_size, epochs=epochs, lr=lr)
     if task:
         config = dataclasses.replace(config, task=task.column, hpi=task.hpi, positive=task.classes[-1])
-    if earlier:
-        _check_unchanged(run, earlier, config, shards)
-    return Plan(
-        config,
-        shards,
-        task,
-        rows,
-        backbone,
-        weights,
-        _patients(config, shards, task, rows),
-        batch_size,
-        epochs,
-        lr,
-    )
+    patients = _patients(config, shards, task, rows)
+    job = Plan(config, shards, task, rows, backbone, weights, patients, batch_size, epochs, lr)
+    check_unchanged(job)
+    return job
 
 
 def _data(config: TrainConfig) -> tuple[Shards, Task | None]:
@@ -153,16 +141,21 @@ def _patients(config: TrainConfig, shards: Shards, task: Task | None, rows: Rows
         seen.append(read_table(ancestor.patients_file))
         if task:
             check_blind(ancestor.patients(), task, config)
-            check_not_renamed(ancestor, shards, config)
+            check_own_images(ancestor, shards, config.unrelated_ids)
     return pd.concat([table[["patient", "split"]] for table in seen]).drop_duplicates()
 
 
-def _check_unchanged(run: Run, earlier: TrainConfig, config: TrainConfig, shards: Shards) -> None:
+def check_unchanged(job: Plan) -> None:
+    """Refuse a folder that holds another run."""
+    config, run = job.config, Run(job.config.out)
+    if not run.config_file.exists():
+        return
+    earlier = run.config()
     for name in (field.name for field in dataclasses.fields(Recipe)):
         if getattr(earlier, name) != getattr(config, name):
             raise UserError(
                 f"{run.folder} holds a run with {flag(name)} {getattr(earlier, name)}, not "
                 f"{getattr(config, name)}: repeat its options, or choose another --out."
             )
-    if run.fingerprint_file.exists() and run.fingerprint_file.read_text().strip() != shards.fingerprint:
+    if run.fingerprint_file.exists() and run.fingerprint_file.read_text().strip() != job.shards.fingerprint:
         raise UserError(f"{run.folder} holds a run on other shards: name those, or choose another --out.")

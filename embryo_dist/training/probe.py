@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 
 from embryo_dist.distributed.engine import Tensors
@@ -45,9 +46,10 @@ class Probe:
         found = features(
             self.encoder, self.store.read, np.r_[train, val], self.world, symmetric=False, bf16=self.bf16
         )
-        logits = F.linear(found[len(train) :], **fit_classifier(found[: len(train)], task.labels(train)))
-        # Ranks that rounded differently would stop at different epochs.
-        probabilities = self.world.from_leader(logits.double().softmax(1).numpy())
+        logits = torch.empty(0)
+        if self.world.leads:  # Ranks that rounded differently would stop at different epochs.
+            logits = F.linear(found[len(train) :], **fit_classifier(found[: len(train)], task.labels(train)))
+        probabilities = self.world.from_leader(logits).double().softmax(1).numpy()
         self.scores = Scores(self.plan.card, task.shards.samples.iloc[val], labels, probabilities)
         area = auc(labels, probabilities)
         figures = {"val_auc": area, "val_accuracy": float(np.mean(self.scores.calls == labels))}

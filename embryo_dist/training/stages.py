@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from embryo_dist.config.schema import to_yaml
-from embryo_dist.config.training import TrainConfig
 from embryo_dist.distributed.launch import Line
 from embryo_dist.distributed.world import World
 from embryo_dist.errors import Interrupted, UserError
@@ -26,35 +25,35 @@ from embryo_dist.training.graph import capturable_stream
 from embryo_dist.training.hardware import uses_bf16
 from embryo_dist.training.loop import fit
 from embryo_dist.training.methods import make_lesson
-from embryo_dist.training.plan import Plan, plan
+from embryo_dist.training.plan import Plan, check_unchanged
 from embryo_dist.training.probe import Probe, encoder_weights
 from embryo_dist.training.store import Resident, Store, open_store
 
 
-def first_stage(config: TrainConfig, world: World) -> Iterator[Line]:
+def first_stage(job: Plan, world: World) -> Iterator[Line]:
     """Train the encoder alone, as a sweep's trial does. The test split is never opened."""
-    with begun(config, world) as (job, probe):
+    with begun(job, world) as probe:
         yield from _first_stage(job, probe)
 
 
-def both_stages(config: TrainConfig, world: World) -> Iterator[Line]:
-    with begun(config, world) as (job, probe):
+def both_stages(job: Plan, world: World) -> Iterator[Line]:
+    with begun(job, world) as probe:
         yield from _first_stage(job, probe)
         _train_classifier(job, probe.encoder, probe.store, world)
         if world.leads:
-            shutil.rmtree(Run(config.out).checkpoints, ignore_errors=True)
+            shutil.rmtree(Run(job.config.out).checkpoints, ignore_errors=True)
 
 
 @contextmanager
-def begun(config: TrainConfig, world: World) -> Iterator[tuple[Plan, Probe]]:
+def begun(job: Plan, world: World) -> Iterator[Probe]:
     """Claim the run folder, and put the encoder and the data on the device."""
+    config = job.config
     with ExitStack() as held:
         if world.leads:
             held.enter_context(locked(config.out))
-        job = plan(config, world.size)
-        if world.leads:
+            check_unchanged(job)  # Another job may have had the folder since this one was planned.
             _record(job)
-        world.anywhere(True)  # No rank reads a checkpoint before the folder is ours.
+        world.barrier()  # No rank reads a checkpoint before the folder is ours.
 
         held.enter_context(capturable_stream(world.device))
         held.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True))
@@ -65,7 +64,7 @@ def begun(config: TrainConfig, world: World) -> Iterator[tuple[Plan, Probe]]:
             bf16 = uses_bf16(config, world.device)
             _announce(job, store, bf16, world)
             encoder = _encoder(job).to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            yield job, Probe(encoder, job, store, world, bf16)
+            yield Probe(encoder, job, store, world, bf16)
         except torch.OutOfMemoryError:
             half = max((config.chunk_size or job.batch_size) // 2, 1)
             raise UserError(
@@ -115,7 +114,7 @@ def _first_stage(job: Plan, probe: Probe) -> Iterator[Line]:
 
 
 def _train_encoder(job: Plan, probe: Probe) -> Iterator[Line]:
-    best = yield from fit(make_lesson(job, probe), job.config)
+    best = yield from fit(make_lesson(job, probe), Run(job.config.out), job.config)
     probe.encoder.load_state_dict(encoder_weights(best))
 
 

@@ -10,26 +10,26 @@ from embryo_dist.distributed.world import World
 from embryo_dist.runs import Run
 from embryo_dist.terminal import say
 from embryo_dist.tracking.wandb_run import tracked
-from embryo_dist.training.plan import plan
+from embryo_dist.training.plan import Plan, plan
 from embryo_dist.training.stages import both_stages, first_stage
 
 
 def train(config: TrainConfig) -> dict[str, Any]:
     """Train, score and report one model, or carry on doing so. Returns what results.json holds."""
-    config, run = plan(config).config, Run(config.out)
+    job, run = plan(config), Run(config.out)
     if run.results_file.exists():
         say(f"this run is already done: its results are in {run.results_file.name}")
     else:
-        for _ in _lines(both_stages, config):
+        for _ in _lines(both_stages, job):
             pass
     return run.results() if on_leading_node() else {}
 
 
 def epochs(config: TrainConfig) -> Generator[Line, None, None]:
     """Train the encoder alone, yielding each new epoch's validation. `train` can finish the run later."""
-    config = plan(config).config
+    job = plan(config)
     if not Run(config.out).results_file.exists():
-        with closing(_lines(first_stage, config)) as lines:
+        with closing(_lines(first_stage, job)) as lines:
             yield from (line for line in lines if "kept" in line)
 
 
@@ -38,8 +38,7 @@ def best_score(run: Run) -> float | None:
     return next((line["val_auc"] for line in reversed(run.metrics()) if line.get("kept")), None)
 
 
-def _lines(
-    stages: Callable[[TrainConfig, World], Iterator[Line]], config: TrainConfig
-) -> Generator[Line, None, None]:
-    lines = launch(stages, config, count_devices(config.devices), grouped=config.engine != "ddp")
+def _lines(stages: Callable[[Plan, World], Iterator[Line]], job: Plan) -> Generator[Line, None, None]:
+    config = job.config
+    lines = launch(stages, job, count_devices(config.devices), grouped=config.engine != "ddp")
     yield from tracked(lines, config) if on_leading_node() else lines

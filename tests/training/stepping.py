@@ -13,6 +13,7 @@ from embryo_dist.distributed.collectives import sum_over_ranks
 from embryo_dist.distributed.launch import launch
 from embryo_dist.training.learner import Learner
 from embryo_dist.training.methods import make_lesson
+from embryo_dist.training.plan import plan
 from embryo_dist.training.stages import begun
 
 
@@ -45,10 +46,10 @@ def default_dtype(dtype):
 
 def take_steps(config, world, steps):
     """After one step of SGD, the `moments` are the raw gradients."""
-    with begun(config, world) as (job, probe):
+    with begun(job := plan(config, world.size), world) as probe:
         lesson = make_lesson(job, probe)
         start = copied(lesson.network.state_dict())
-        learner = Learner(lesson.network, lesson.objective, lesson.schedule, job.config)
+        learner = Learner(lesson, job.config)
         readings = [
             learner.step(batch, lesson.lr(step)) for step, batch in enumerate(lesson.batches(range(steps)))
         ]

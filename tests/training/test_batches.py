@@ -19,7 +19,7 @@ def schedule(samples=50, batch=8, chunk=8, seed=0, rank=0, ranks=1):
 
 
 def batches(config, steps, world=None):
-    with begun(config, alone()) as (job, probe):
+    with begun(job := plan(config), alone()) as probe:
         probe.world = world or probe.world
         return list(make_lesson(job, probe).batches(steps))
 

@@ -9,6 +9,7 @@ from pytorch_metric_learning.losses import NTXentLoss, SupConLoss
 
 from embryo_dist.distributed.world import alone
 from embryo_dist.training.methods import make_lesson
+from embryo_dist.training.plan import plan
 from embryo_dist.training.stages import begun
 from tests import packing
 from tests.training.stepping import default_dtype, on_ranks, take_steps, tiny
@@ -66,7 +67,7 @@ def shared(sgd, tmp_path_factory):
 @pytest.mark.parametrize("name", ["uneven", "simclr", "ce", "chunks"])
 def test_one_process_equals_plain_torch(name, sgd, single):
     config = sgd(f"plain {name}", **EXACT[name])
-    with default_dtype(torch.float64), begun(config, alone()) as (job, probe):
+    with default_dtype(torch.float64), begun(job := plan(config), alone()) as probe:
         lesson = make_lesson(job, probe)
         pixels, draws, labels = next(lesson.batches(range(1)))
         chunks = lesson.objective.augment(pixels, draws).split(2 * (config.chunk_size or config.batch_size))

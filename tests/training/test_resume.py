@@ -20,6 +20,7 @@ from embryo_dist.errors import Interrupted
 from embryo_dist.models.saved import load_model
 from embryo_dist.runs import Run
 from embryo_dist.training import checkpoint
+from embryo_dist.training.plan import plan
 from embryo_dist.training.stages import first_stage
 from embryo_dist.training.train import epochs
 from tests import packing
@@ -157,7 +158,7 @@ def test_two_jobs_cannot_share_a_folder(unbroken, tmp_path):
 def take_turns(turns, world):
     """Take a run to the end of each given epoch, where the checkpoint from the step before is left."""
     for config, epoch in turns:
-        with closing(first_stage(config, world)) as lines:
+        with closing(first_stage(plan(config, world.size), world)) as lines:
             yield next(line for line in lines if "kept" in line and line["epoch"] == epoch)
 
 
