@@ -1,4 +1,4 @@
-"""Score and time the locator and the detection CNN on real frames, as docs/detection.md reports them.
+"""Score and time the locator and the detection CNN on real frames, for docs/detection.md and performance.md.
 
     OMP_NUM_THREADS=1 python -m benchmarks.locate DATA [--cnn]
 

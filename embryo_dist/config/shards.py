@@ -53,7 +53,7 @@ class SourceOptions:
     """The focal planes that the pages of a TIFF stack go through, in order."""
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
     """How many bits of a 16-bit file the camera fills. Default: the least of 8, 12 and 16 that holds
-    the focal stack."""
+    each focal stack, if that is the same for all."""
     detector: AbsolutePath | None = None
     """A trained detector, to find embryos in place of the built-in locator."""
     centres: AbsolutePath | None = None

@@ -9,7 +9,7 @@ from pathlib import Path
 from embryo_dist import __version__
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.errors import UserError
-from embryo_dist.files import atomic, locked, write_text
+from embryo_dist.files import atomic, locked, make_folder, write_text
 from embryo_dist.shards import findings
 from embryo_dist.shards.cutting import Cutter
 from embryo_dist.shards.frames import Moment, Rejection
@@ -30,8 +30,7 @@ _RECORD_VERSION = "0.1.0"
 def build_shards(config: BuildConfig) -> Shards:
     """Build shards in `config.out`. The same call again carries on, or finds them done."""
     out = config.out
-    if out.is_file():
-        raise UserError(f"{out} is a file: choose an empty or new folder for --out.")
+    make_folder(out)
     if not (out / BUILD_RECORD).exists() and any(not file.name.startswith(".") for file in out.glob("*")):
         raise UserError(f"{out} already holds other files: choose an empty or new --out.")
     old = open_shards(config.extend) if config.extend else None
@@ -41,7 +40,8 @@ def build_shards(config: BuildConfig) -> Shards:
         embryos = set(imaged.index.intersection(plan.roster.index))
         masks = find_masks(config, plan.roster)
         cutter = Cutter.of(config, plan.wanted, set(imaged.index), masks)
-        frames = _frames_hash(plan, moments(index, plan.wanted, embryos), masks)
+        total = len(embryos) * max(len(plan.wanted.hpi), 1)
+        frames = _frames_hash(plan, track(moments(index, plan.wanted, embryos), "choosing", total), masks)
         inputs = _inputs_hash(plan, frames)
         with locked(out):
             if (out / "manifest.json").exists():
@@ -55,8 +55,7 @@ def build_shards(config: BuildConfig) -> Shards:
             write_text(out / BUILD_RECORD, inputs)
             findings.announce(plan.wanted, len(embryos))
             with open_spool(out / ".spool", f"{__version__} {frames}") as spool:
-                done, total = spool.done(), len(embryos) * max(len(plan.wanted.hpi), 1)
-                if done:
+                if done := spool.done():
                     say(f"resuming from {done:,} of {total:,}")
                 left = itertools.islice(moments(index, plan.wanted, embryos), done, None)
                 spool.fill(cutter.cut(track(left, "cropping", total - done)))

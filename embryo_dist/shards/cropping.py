@@ -92,10 +92,9 @@ class Cropper:
         if not given:
             return self.find(plane)
         x, y = given
-        if not (NEAREST_EDGE <= x <= plane.shape[1] and NEAREST_EDGE <= y <= plane.shape[0]):
+        if x > plane.shape[1] or y > plane.shape[0]:
             raise UserError(
-                f"--centres puts {moment.embryo} at x {x:g}, y {y:g}, outside its frame or at the edge: "
-                "give frame pixels, with no mark between thousands."
+                f"--centres puts {moment.embryo} outside its frame: give x and y in frame pixels."
             )
         return Location(x, y, diameter=0, confidence=1, present=True)
 
@@ -172,6 +171,11 @@ def _read_centres(path: Path, embryos: Collection[str], hours: tuple[float, ...]
             raise UserError(f"Row {line} of {path} names {name!r}, which has no images: did you mean {near}?")
         hpi = None if not hours or row.get("hpi", "").lower() in BLANKS else sheet.number(line, row, "hpi")
         centre = sheet.number(line, row, "x"), sheet.number(line, row, "y")
+        if min(centre) < NEAREST_EDGE:
+            raise UserError(
+                f"Row {line} of {path} puts {name} outside its frame or at the edge: "
+                "give x and y in frame pixels, with no mark between thousands."
+            )
         if centres.setdefault((meant[name], hpi), centre) != centre:
             raise UserError(f"Row {line} of {path} gives {name} a second centre: delete one, or add `hpi`.")
     if unused := sum(hpi is not None and hpi not in hours for _, hpi in centres):

@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from embryo_dist.config.schema import from_values
 from embryo_dist.errors import UserError
 from embryo_dist.shards.manifest import FORMAT, Manifest
 from embryo_dist.shards.stores import Damaged, Folder, ObjectStore
@@ -34,6 +33,10 @@ class Shards:
     """Equal for equal shards, wherever they are kept."""
     samples: pd.DataFrame
     """samples.csv. `hpi` is a float (NaN for one moment), `offset` an integer, the rest text."""
+
+    def __reduce__(self) -> tuple[type["Shards"], tuple[object, ...]]:
+        """Ranks are sent the four fields, and none of what is cached."""
+        return Shards, (self.location, self.manifest, self.fingerprint, self.samples)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -125,7 +128,7 @@ def _parse_manifest(text: bytes, location: str | Path) -> Manifest:
         values = json.loads(text)
         version = values["format"]
         if version == FORMAT:
-            return from_values(Manifest, values)
+            return Manifest(**values)
     except (ValueError, KeyError, TypeError, UserError):
         raise Damaged(f"{location}/manifest.json", "is damaged, or is not embryo-dist's") from None
     raise UserError(f"{location} has shards of format {version}: upgrade embryo-dist.")

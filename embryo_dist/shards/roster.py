@@ -40,7 +40,7 @@ def make_roster(
     earlier = _earlier(old) if old else pd.DataFrame(index=imaged.index[:0])
     roster = group_grades(describe(config, imaged, earlier.index), config.classes)
     if config.group_by == "embryo":
-        roster["patient"] = roster.index
+        roster["patient"] = roster.index.where(~roster.index.isin(earlier.index), "")  # Old patients stay.
     if old:
         roster = _keep_earlier(roster, earlier)
     known = imaged.index.union(earlier.index)
@@ -59,7 +59,12 @@ def make_roster(
             "No patient is given, so sibling embryos could land in different splits: add a `patient` column "
             "or {patient} in --pattern, or accept that with --group-by embryo."
         )
-    if len(blank := roster.index[roster["patient"] == ""].intersection(known)):
+    blank = roster.index[roster["patient"] == ""].intersection(known)
+    if old and old.manifest.group_by == "patient" and not config.labels and len(blank) < len(imaged):
+        # Such as embryos that the old build left out: any of them could be a test patient's.
+        rejections += [Rejection(name, None, "no patient is known", "give --labels") for name in blank]
+        roster = roster.drop(blank)
+    elif len(blank):
         raise UserError(
             f"Embryo {blank.min()} has no patient ({len(blank)} have none): fill in the column, "
             "or use --group-by embryo."

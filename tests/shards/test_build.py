@@ -140,7 +140,7 @@ def test_a_table_that_could_leak_is_refused_before_any_work(tmp_path, table, mes
     save(options["labels"], table)
     with pytest.raises(UserError, match=message):
         build(tmp_path / "out", **options)
-    assert not (tmp_path / "out").exists()
+    assert not list(tmp_path.glob("out/*"))
 
 
 def test_a_folder_keeps_one_build(tmp_path, capsys):
@@ -233,13 +233,15 @@ def test_extending_moves_nobody_and_loses_nothing(tmp_path):
 
 def test_a_range_of_hours_extends_labelled_shards_without_a_table(tmp_path):
     options = clinic(tmp_path, range(12), hours=(24, 26, 28, 115))
+    (options["images"] / "E3_115_0.png").unlink()
     old = build(tmp_path / "old", **options | {"hpi": (115,)})
     new = build(
         tmp_path / "new", images=options["images"], pattern=PATTERN, hpi=(24, 28), every=1,
         extend=tmp_path / "old", group_by="patient",
     )  # fmt: skip
     assert sorted(set(new.samples["hpi"])) == [24, 26, 28, 115]
-    assert set(new.rejected()["hpi"]) == {"25.0", "27.0"}  # No frame stands in for its neighbour.
+    assert reasons(new)["E3"] == "no patient is known"
+    assert set(new.rejected()["hpi"]) == {"25.0", "27.0", ""}  # No frame stands in for its neighbour.
     assert splits(new) == splits(old)
 
 
@@ -304,6 +306,14 @@ def test_a_split_by_embryo_is_still_declared_after_an_extension(tmp_path):
             tmp_path / f"new-{grouping}", **clinic(tmp_path / grouping, numbers), extend=tmp_path / "old"
         )
         assert new.manifest.group_by == grouping
+
+
+def test_an_extension_by_embryo_keeps_the_old_patients(tmp_path):
+    build(tmp_path / "old", **clinic(tmp_path / "a", [0, 1]))
+    new = build(
+        tmp_path / "new", **clinic(tmp_path / "b", [1, 2]), extend=tmp_path / "old", group_by="embryo"
+    )
+    assert dict(new.samples[["embryo", "patient"]].values) == {"E0": "P0", "E1": "P0", "E2": "E2"}
 
 
 def test_a_later_release_knows_a_finished_folder(tmp_path, monkeypatch, capsys):

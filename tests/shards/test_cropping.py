@@ -122,7 +122,7 @@ def test_the_embryo_is_found_in_the_central_plane_whichever_are_stored(tmp_path,
 def test_a_centre_that_is_not_in_frame_pixels_is_refused(tmp_path, centre):
     images = save(tmp_path / "frames/e.png", noise(shape=(500, 500))).parent
     centres = save(tmp_path / "centres.csv", f"embryo;x;y\ne;{centre}\n")
-    with pytest.raises(UserError, match="outside its frame or at the edge"):
+    with pytest.raises(UserError, match="outside its frame"):
         build(tmp_path / "out", images=images, crop="detect", centres=centres)
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,12 +9,10 @@ import pytest
 
 from embryo_dist.config.shards import VerifyConfig
 from embryo_dist.errors import UserError
-from embryo_dist.shards import stores, writing
+from embryo_dist.shards import packing, stores, writing
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.shards.verify import verify_shards
-from embryo_dist.training.train import train
 from tests.shards.exports import build, clinic, stack
-from tests.training.stepping import tiny
 
 TAR = "train-000000.tar"
 
@@ -48,6 +47,25 @@ def test_rows_come_in_the_order_asked_from_any_thread(copy):
     assert len(shards.manifest.shards) > 4
     assert_reads_right(shards)
     assert shards.read(np.array([], np.int64)).shape == (0, 32, 32, 3)
+
+
+def test_shards_travel_to_a_rank_without_their_caches(original):
+    shards = open_shards(original)
+    shards.read(np.arange(3))
+    sent = pickle.loads(pickle.dumps(shards))
+    assert set(vars(sent)) == {"location", "manifest", "fingerprint", "samples"}
+    assert_reads_right(sent)
+
+
+@pytest.mark.parametrize(("unit", "message"), [("embryo", "A patient"), ("patient", "An identical image")])
+def test_verifying_finds_a_leak_between_splits(tmp_path, monkeypatch, unit, message):
+    options = clinic(tmp_path, range(12))
+    for n in range(1, 12):
+        shutil.copy(options["images"] / "E0_115_0.png", options["images"] / f"E{n}_115_0.png")
+    monkeypatch.setattr(packing, "link_patients", lambda samples: samples[unit])
+    build(tmp_path / "out", **options)
+    with pytest.raises(UserError, match=f"{message} is in two splits"):
+        verify_shards(VerifyConfig(shards=tmp_path / "out"))
 
 
 @pytest.mark.parametrize("kept", [0, 1000, 4096, 4096 + 100, -1])
@@ -137,6 +155,9 @@ def test_a_store_gives_the_same_samples_within_any_cache(url, original, tmp_path
 
 
 def test_a_run_streamed_from_a_store_equals_a_resident_one(s3, blob_shards, tmp_path, monkeypatch):
+    from embryo_dist.training.train import train
+    from tests.training.stepping import tiny
+
     monkeypatch.setenv("EMBRYO_DIST_CACHE", str(tmp_path / "cache"))
     s3.pipe({f"clinic/blobs/{file.name}": file.read_bytes() for file in blob_shards.iterdir()})
     train(tiny("s3://clinic/blobs", tmp_path / "streamed", epochs=1, stream="always"))

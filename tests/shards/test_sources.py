@@ -10,7 +10,7 @@ import pytest
 import tifffile
 from PIL import Image
 
-from embryo_dist.config.schema import from_values, read_yaml
+from embryo_dist.config.schema import read_yaml
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.errors import UserError
 from embryo_dist.shards.sources.pattern import Pattern
@@ -27,7 +27,7 @@ def recipe(name):
 
 @pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.name)
 def test_every_recipe_loads(path):
-    config = from_values(BuildConfig, read_yaml(path) | {"images": "frames", "out": "shards"})
+    config = BuildConfig(**read_yaml(path) | {"images": "frames", "out": "shards"})
     assert config != BuildConfig(images="frames", out="shards")
     assert not config.pattern or Pattern(config.pattern).match("no/such.file") in (
         None,
@@ -40,6 +40,7 @@ def test_every_recipe_loads(path):
     [
         ("{embryo}_{focal}_{*}.jpg", "/my_data/S1_4_-15_3AA.JPG", {"embryo": "S1_4", "focal": "-15"}),
         ("{embryo}_{*}.jpg", "/a/123_0_3AA.jpg", {"embryo": "123"}),
+        ("*/{embryo}_*.jpg", "/a/123_0_3AA.jpg", {"embryo": "123"}),
         ("{embryo}-{focal}.jpg", "/a/e-1--15.jpg", {"embryo": "e-1", "focal": "-15"}),
         ("{label}/{embryo}.{*}", "/a/good/D2019.04.23.png", {"label": "good", "embryo": "D2019.04.23"}),
         ("{embryo}/{embryo}_{hpi}h.png", "/a/e1/e1_90,5h.png", {"embryo": "e1", "hpi": "90,5"}),

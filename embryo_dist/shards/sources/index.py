@@ -2,6 +2,7 @@
 
 import itertools
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -14,9 +15,7 @@ from embryo_dist.errors import UserError
 from embryo_dist.shards.frames import Frame, Rejection
 from embryo_dist.shards.sources.listing import list_frames
 from embryo_dist.shards.sources.times import set_times
-from embryo_dist.terminal import say
-
-FRAMES_BETWEEN_LINES = 500_000
+from embryo_dist.terminal import SECONDS_BETWEEN_LINES, say
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,8 @@ class Index:
         query = """SELECT max(hpi) FROM frames WHERE embryo = :embryo AND hpi <= :hour
             UNION ALL SELECT min(hpi) FROM frames WHERE embryo = :embryo AND hpi >= :hour"""
         rows = self.database.execute(query, {"embryo": embryo, "hour": hour})
-        times: list[float] = [time for (time,) in rows if time is not None]
-        return min(times, key=lambda time: round(abs(time - hour), 6), default=None)
+        times: list[float] = [hpi for (hpi,) in rows if hpi is not None]
+        return min(times, key=lambda hpi: round(abs(hpi - hour), 6), default=None)
 
     @cached_property
     def planes(self) -> dict[float, int]:
@@ -93,6 +92,7 @@ def scan(source: SourceOptions, tiled: bool) -> Iterator[Index]:
 
 def _frames_alone(listed: Iterable[Frame | Rejection | str], index: Index) -> Iterator[Frame]:
     """Whatever is not a frame is put aside in `index`."""
+    last_line = time.monotonic()
     for count, found in enumerate(listed, 1):
         if isinstance(found, Frame):
             yield found
@@ -100,7 +100,8 @@ def _frames_alone(listed: Iterable[Frame | Rejection | str], index: Index) -> It
             index.unreadable.append(found)
         else:
             index.database.execute("INSERT INTO unmatched VALUES (?)", [found])
-        if count % FRAMES_BETWEEN_LINES == 0:
+        if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
             say(f"listed {count:,} frames so far")
 
 

@@ -12,8 +12,8 @@ FIELDS = ("embryo", "patient", "slide", "label", *_NUMERIC, "*")
 
 class Pattern:
     def __init__(self, text: str) -> None:
-        self.text = text
-        pieces = re.split(r"\{([^{}]*)\}", text.replace("\\", "/").removeprefix("./").lstrip("/"))
+        path = re.sub(r"\{\s*\*\s*\}|\*+", "{*}", text.replace("\\", "/").removeprefix("./").lstrip("/"))
+        pieces = re.split(r"\{([^{}]*)\}", path)
         literals, fields = pieces[::2], [field.strip().lower() for field in pieces[1::2]]
         for field in fields:
             if field not in FIELDS:
