@@ -11,12 +11,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, model_serializer, model_validator
 from pydantic_core import ArgsKwargs
 
-from embryo_dist.config.schema import AbsolutePath, from_values, nearest, read_yaml, record, to_values
-from embryo_dist.config.training import TrainConfig
+from embryo_dist.config.schema import AbsolutePath, nearest, read_yaml, record, to_values
+from embryo_dist.config.training import Recipe, TrainConfig
 from embryo_dist.errors import UserError
 
 MOST_TRIALS = 2000
 TRAIN_OPTIONS = tuple(field.name for field in dataclasses.fields(TrainConfig))
+RECIPE = tuple(field.name for field in dataclasses.fields(Recipe))
 
 
 @record
@@ -66,7 +67,7 @@ class ManyRuns(TrainConfig):
 
     def training(self, values: Mapping[str, Any]) -> TrainConfig:
         """One run's options."""
-        return from_values(TrainConfig, {"devices": 1, **self.fixed, **values})
+        return TrainConfig(**{"devices": 1, **self.fixed, **values})
 
     def samples(self) -> list[TrainConfig]:
         """Runs that between them take every value that any run will: enough to check before starting."""
@@ -151,7 +152,7 @@ class SweepConfig(ManyRuns):
         if isinstance(values, dict) and {"low", "high"} <= set(values):
             ends = {end: self._checked(name, values[end]) for end in ("low", "high")}
             if all(type(end) in (int, float) for end in ends.values()):
-                span = from_values(Range, values | ends)
+                span = Range(**values | ends)
                 if span.low < span.high and (span.low > 0 or not span.log):
                     return span
         raise UserError(
@@ -223,6 +224,10 @@ class StudyConfig(ManyRuns):
         if not kept:
             raise UserError("Every run of this study contradicts an option that you gave: drop that option.")
         return kept
+
+    @property
+    def left_out(self) -> list[str]:
+        return [run for run in self.runs if run not in self.kept]
 
     def _check(self) -> None:
         super()._check()

@@ -1,5 +1,6 @@
 """Scores against the options that varied. Each figure is returned as the `src` of an image."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from embryo_dist.evaluation.page import COLOURS, GREY, plot
 from embryo_dist.tune.words import shown
 
 MOST_TICKS = 8
+MOST_ACROSS = 3
 
 
 class Scale:
@@ -24,7 +26,7 @@ class Scale:
         self.numeric = all(type(value) in (int, float) for value in values)
         distinct = {shown(value): value for value in values}.values()
         self.distinct = sorted(
-            distinct, key=lambda value: (0, value) if type(value) in (int, float) else (1, 0)
+            distinct, key=lambda value: (0, value) if type(value) in (int, float) else (1, shown(value))
         )
         self.log = self.numeric and 0 < 5 * min(values) <= max(values)
         names = [shown(value) for value in self.distinct]
@@ -44,6 +46,13 @@ class Scale:
         elif len(self.distinct) <= MOST_TICKS and np.diff(np.unique(self.heights)).min(initial=1) > 0.08:
             axes.set_xticks(self.distinct, map(shown, self.distinct))
 
+    def beside(self, series: int) -> Floats:
+        """The places of the first or second series, moved apart so that neither hides the other."""
+        shift = 0.025 * (series - 0.5)
+        if self.log:
+            return self.places * (self.places.max() / self.places.min()) ** shift
+        return self.places + shift * (np.ptp(self.places) if self.numeric else len(self.distinct))
+
     @property
     def heights(self) -> Floats:
         """The places, from 0 to 1."""
@@ -51,28 +60,30 @@ class Scale:
         return (places - places.min()) / np.ptp(places) if np.ptp(places) else np.full(len(places), 0.5)
 
 
-def response(
-    name: str,
-    values: Sequence[Any],
-    series: Mapping[str, Sequence[float]],
-    pruned: Sequence[bool],
-    joined: bool,
+def responses(
+    columns: Mapping[str, Sequence[Any]], series: Mapping[str, Sequence[float]], pruned: Sequence[bool]
 ) -> str:
-    """A dot for each trial, hollow if it was pruned. Dots are `joined` only where nothing else varied."""
-    scale, hollow = Scale(values), np.array(pruned)
+    """A panel for each option, with a dot for each trial: hollow if it was pruned."""
+    hollow, across = np.array(pruned), min(len(columns), MOST_ACROSS)
+    down = math.ceil(len(columns) / across)
 
     def draw(figure: Figure) -> None:
-        axes = figure.subplots()
-        for (title, scores), colour in zip(series.items(), COLOURS, strict=False):
-            heights = np.array(scores, float)
-            axes.plot(scale.places[~hollow], heights[~hollow], "o", color=colour, alpha=0.85, label=title)
-            axes.plot(scale.places[hollow], heights[hollow], "o", color=colour, markerfacecolor="none")
-            if joined and _ordered(scale):
-                order = scale.places.argsort()
-                axes.plot(scale.places[order], heights[order], color=colour, linewidth=0.8, alpha=0.5)
-        _label(figure, scale, name)
+        panels = figure.subplots(down, across, sharey=True, squeeze=False).ravel()
+        for axes, (name, values) in zip(panels, columns.items(), strict=False):
+            scale = Scale(values)
+            order = scale.places.argsort()
+            for index, (title, scores) in enumerate(series.items()):
+                places, heights, colour = scale.beside(index), np.array(scores, float), COLOURS[index]
+                axes.plot(places[~hollow], heights[~hollow], "o", color=colour, alpha=0.85, label=title)
+                axes.plot(places[hollow], heights[hollow], "o", color=colour, markerfacecolor="none")
+                if len(columns) == 1 and _ordered(scale):  # Nothing else varied, so this is a curve.
+                    axes.plot(places[order], heights[order], color=colour, linewidth=0.8, alpha=0.5)
+            scale.mark(axes, name)
+        for spare in panels[len(columns) :]:
+            spare.remove()
+        _finish(figure)
 
-    return plot(draw, 4.4, 3.2)
+    return plot(draw, 2.4 + 2.7 * across, 3.2 * down)
 
 
 def curve(
@@ -84,11 +95,12 @@ def curve(
 
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
-        for title, (means, spreads) in series.items():
+        for index, (title, (means, spreads)) in enumerate(series.items()):
             heights, bars = (np.array(each, float)[order] for each in (means, spreads))
-            form = "o-" if _ordered(scale) else "o"
-            axes.errorbar(scale.places[order], heights, bars, fmt=form, capsize=3, linewidth=1.2, label=title)
-        _label(figure, scale, name)
+            places, form = scale.beside(index)[order], "o-" if _ordered(scale) else "o"
+            axes.errorbar(places, heights, bars, fmt=form, capsize=3, linewidth=1.2, label=title)
+        scale.mark(axes, name)
+        _finish(figure)
 
     return plot(draw, 5.5, 3.2)
 
@@ -121,15 +133,14 @@ def parallel_coordinates(columns: Mapping[str, Sequence[Any]], scores: Sequence[
         axes.set(yticks=[], xlim=(-0.1, len(columns) - 0.7))
         axes.spines[:].set_visible(False)
 
-    return plot(draw, 9, 3.6)
+    return plot(draw, 10.5, 3.6)
 
 
-def _label(figure: Figure, scale: Scale, name: str) -> None:
-    (axes,) = figure.axes
-    scale.mark(axes, name)
+def _finish(figure: Figure) -> None:
+    axes = figure.axes[0]
     low, high = axes.get_ylim()
     axes.set_ylim(top=min(high, 1 + (high - low) / 20))
-    figure.legend(loc="outside upper center", ncols=2)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2)
 
 
 def _ordered(scale: Scale) -> bool:

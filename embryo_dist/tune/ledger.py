@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from embryo_dist.config.schema import flag, to_values
-from embryo_dist.config.training import Recipe
-from embryo_dist.config.tune import SweepConfig
+from embryo_dist.config.tune import RECIPE, SweepConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
 from embryo_dist.runs import Run
@@ -37,10 +36,13 @@ class Ledger:
 
     @classmethod
     def open(cls, config: SweepConfig, fingerprint: str) -> Self:
-        """The ledger in `config.out`, or a new one. It is refused if it is of a different sweep."""
+        """The ledger in `config.out`, or a new one. It is refused if it is of a different sweep.
+
+        The batch size may follow from --devices, so it is checked against the trials themselves.
+        """
         recipe = to_values(config.training({}))
         settings = {
-            **{flag(field.name): recipe[field.name] for field in dataclasses.fields(Recipe)},
+            **{flag(name): recipe[name] for name in RECIPE if name != "batch_size"},
             "--search": config.search,
             "--prune": config.prune,
             "space": json.loads(json.dumps(config.axes, default=to_values)),
@@ -57,6 +59,10 @@ class Ledger:
                     "repeat its options, or choose another --out."
                 )
         return cls(config.out, settings, saved["group"], [Entry(**entry) for entry in saved["trials"]])
+
+    @property
+    def ended(self) -> list[int]:
+        return [number for number, entry in enumerate(self.entries, 1) if entry.ended]
 
     def save(self) -> None:
         trials = [dataclasses.asdict(entry) for entry in self.entries]

@@ -1,10 +1,10 @@
 """Run trials on Ray Tune, as many at once as the devices hold."""
 
 import dataclasses
-import importlib.util
 import secrets
 import shutil
 import socket
+import time
 from collections.abc import Generator, Iterator, Sequence
 from multiprocessing.connection import Connection
 from statistics import fmean
@@ -15,35 +15,15 @@ import torch
 from embryo_dist.config.tune import ManyRuns
 from embryo_dist.distributed.signals import stop_request
 from embryo_dist.errors import Interrupted, UserError
+from embryo_dist.evaluation.words import counted
 from embryo_dist.terminal import say
 from embryo_dist.training.hardware import compiles
 from embryo_dist.training.plan import Plan
 from embryo_dist.tune.nodes import address_for_ray, token_file
 from embryo_dist.tune.private_ray import ray_process, this_machine
-from embryo_dist.tune.trial import Experiment, Node, Outcome, Pruning, Share, Trial, divide
-from embryo_dist.tune.words import counted
+from embryo_dist.tune.trial import Experiment, Node, Outcome, Pruning, Share, Trial
 
-_HOLDERS = {"a run": "config.yaml", "a sweep": "sweep.json", "a study": "runs.csv", "shards": "manifest.json"}
-
-
-def check_start(options: ManyRuns, kind: str) -> None:
-    """Refuse a folder that holds another `kind` of work, and resources that Ray would wait for for ever."""
-    for other, file in _HOLDERS.items():
-        if other != kind and (options.out / file).exists():
-            raise UserError(f"{options.out} holds {other}: choose another --out.")
-    if not all(map(importlib.util.find_spec, ["ray", "optuna"])):
-        raise UserError("Sweeps and studies need Ray Tune and Optuna: install embryo-dist's `tune` extra.")
-    if options.ray_address is None:
-        divide([this_machine()], options.ranks, options.runs_per_device)
-        return
-    host, _, port = options.ray_address.rpartition(":")
-    try:
-        socket.create_connection((host, int(port)), timeout=10).close()
-    except (OSError, ValueError, OverflowError):
-        raise UserError(
-            f"No Ray cluster answers at {options.ray_address}: "
-            "give the HOST:PORT that `ray start --head` printed."
-        ) from None
+SECONDS_BETWEEN_NEWS = 30.0
 
 
 def views_a_compilation(samples: Sequence[Plan], runs: float) -> float:
@@ -105,9 +85,15 @@ def _converse(
     stop: Event,
 ) -> Iterator[Outcome]:
     device, views_a_worker = torch.device("cpu"), 0
+    stop_file, running, last_news = experiment.scratch / "stop", dict[str, Trial](), time.monotonic()
     while True:
-        if stop.is_set():
-            (experiment.scratch / "stop").touch()
+        if stop.is_set() and not stop_file.exists():
+            stop_file.touch()
+            say("stopping, once the runs have saved")
+        if time.monotonic() > last_news + SECONDS_BETWEEN_NEWS:
+            last_news = time.monotonic()
+            for trial in running.values():
+                say(f"{trial.title}: {_news(trial)}")
         if not ray.poll(0.2):
             continue
         match ray.recv():
@@ -120,17 +106,24 @@ def _converse(
                 say(f"Ray is up on {nodes}, with room for {counted(at_once, 'run')}")
             case "free":
                 answer = "end" if stop.is_set() else next(trials, "end") or "wait"
-                ray.send(_compiled(answer, device, views_a_worker) if isinstance(answer, Trial) else answer)
-            case Outcome(status="interrupted"):
-                stop.set()
-            case Outcome(status="failed") if stop.is_set():  # A casualty of the signal: it will resume.
-                pass
+                if isinstance(answer, Trial):
+                    answer = running[answer.title] = _compiled(answer, device, views_a_worker)
+                ray.send(answer)
             case Outcome() as outcome:
-                yield outcome
+                running.pop(outcome.trial.title, None)
+                if outcome.status == "interrupted":
+                    stop.set()
+                elif outcome.status != "failed" or not stop.is_set():  # A casualty of the signal will resume.
+                    yield outcome
             case UserError() as error:
                 raise error
             case None:
                 return
+
+
+def _news(trial: Trial) -> str:
+    lines = trial.log_file.read_text(errors="replace").splitlines() if trial.log_file.exists() else []
+    return lines[-1] if lines else "starting"
 
 
 def _compiled(trial: Trial, device: torch.device, views: int) -> Trial:

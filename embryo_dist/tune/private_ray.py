@@ -49,6 +49,8 @@ def ray_process(work: Experiment | Node, token: Path, log: Path) -> Iterator[Con
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
             restored["HOME"] = str(Path.home())
             environment.pop("RAY_AUTH_TOKEN", None)
+            # With this set, every trial would train on the first GPU.
+            environment.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)
             environment |= {
                 "HOME": home,
                 "PYTHONUSERBASE": site.getuserbase(),

@@ -41,7 +41,9 @@ def lead(pairs: Sequence[tuple[Resampled, Resampled]], metric: str) -> Estimate:
         return found
     by_seed = stdtrit(len(pairs) - 1, 0.975) * differences[:, 0].std(ddof=1) / np.sqrt(len(pairs))
     below, above = np.hypot(np.subtract(found.interval, found.value), by_seed)
-    return Estimate(found.value, (float(found.value - below), float(found.value + above)))
+    return Estimate(
+        found.value, (max(float(found.value - below), -1.0), min(float(found.value + above), 1.0))
+    )
 
 
 def _alike(first: Scores, second: Scores) -> bool:

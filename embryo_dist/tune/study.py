@@ -10,19 +10,17 @@ import pandas as pd
 
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import StudyConfig
-from embryo_dist.distributed.launch import on_leading_node
 from embryo_dist.errors import UserError
-from embryo_dist.files import locked, write_text
+from embryo_dist.evaluation.words import counted
+from embryo_dist.files import write_text
 from embryo_dist.runs import Run
-from embryo_dist.shards.manifest import Manifest
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, say
 from embryo_dist.training.plan import Plan, plan
-from embryo_dist.tune import nodes
-from embryo_dist.tune.pool import check_start, run_trials, views_a_compilation
+from embryo_dist.tune.pool import run_trials, views_a_compilation
+from embryo_dist.tune.start import check_begun, check_folder, conduct
 from embryo_dist.tune.study_page import write_tables
 from embryo_dist.tune.trial import Trial
-from embryo_dist.tune.words import counted
 
 ENCODER_TRAINED = "encoder.done"
 """In the folder of a run that only validation tables use, and that therefore has no results.json."""
@@ -30,22 +28,23 @@ ENCODER_TRAINED = "encoder.done"
 
 def study(config: StudyConfig) -> pd.DataFrame:
     """Train whichever of the study's runs are not done, and tabulate them all. Returns tables.csv."""
-    if not on_leading_node():
-        nodes.follow(config.out)
-        return pd.DataFrame()
-    with nodes.followers() as followers:
-        check_start(config, "a study")
-        plans = [_planned(config, *each) for each in zip(config.kept, config.samples(), strict=True)]
-        trials = _trials(config)
-        distinct = list({trial.config.out: trial for trial in trials.values()}.values())
-        for trial in distinct:
-            if Run(trial.config.out).config_file.exists():
-                plan(trial.config, ranks=trial.config.devices)  # Refuses a run that was made differently.
-        if left_out := [name for name in config.runs if name not in config.kept]:
-            say(f"left out, because they contradict an option that you gave: {', '.join(left_out)}")
-        with locked(config.out):
-            causes = _train(config, distinct, plans, followers)
-            return _conclude(config, trials, causes, plans[0].shards.manifest)
+    return conduct(config, check_study, _study)
+
+
+def check_study(config: StudyConfig) -> list[Plan]:
+    """Find its mistakes, fetch its weights, and write nothing. Returns the plans of `config.samples()`."""
+    check_folder(config, "a study")
+    plans = [_planned(config, *each) for each in zip(config.kept, config.samples(), strict=True)]
+    for trial in _distinct(_trials(config)):
+        check_begun(trial.config)
+    return plans
+
+
+def _study(config: StudyConfig, plans: list[Plan], followers: list[socket.socket]) -> pd.DataFrame:
+    if config.left_out:
+        say(f"left out, because they contradict an option that you gave: {', '.join(config.left_out)}")
+    trials = _trials(config)
+    return _conclude(config, trials, _train(config, _distinct(trials), plans, followers))
 
 
 def _planned(config: StudyConfig, name: str, sample: TrainConfig) -> Plan:
@@ -92,8 +91,13 @@ def _trials(config: StudyConfig) -> dict[tuple[str, int], Trial]:
             options = config.training(
                 {"wandb_group": group, **values, **start, **repeat, "out": folder(name, seed)}
             )
-            trials[name, seed] = Trial(options, finish=first_named[name] in finished)
+            title = f"{first_named[name]} (seed {seed})"
+            trials[name, seed] = Trial(title, options, finish=first_named[name] in finished)
     return trials
+
+
+def _distinct(trials: dict[tuple[str, int], Trial]) -> list[Trial]:
+    return list({trial.title: trial for trial in trials.values()}.values())
 
 
 def _done(trial: Trial) -> bool:
@@ -111,10 +115,8 @@ def _train(
     if not waiting:
         say(f"all {len(trials)} runs are already done")
         return causes
-    say(f"{len(trials)} runs, of which {len(trials) - len(waiting)} are already done")
-
-    def title(trial: Trial) -> str:
-        return f"{trial.config.out.parent.name}, seed {trial.config.seed},"
+    done = len(trials) - len(waiting)
+    say(f"resuming: {done} of {len(trials)} runs are done" if done else counted(len(trials), "run"))
 
     def ready() -> Iterator[Trial | None]:
         while waiting:
@@ -125,12 +127,12 @@ def _train(
                     causes[trial.config.out] = "The run that it starts from failed."
                     unfinished.remove(trial.config.out)
                     continue
-                say(f"{title(trial)} starts")
+                say(f"{trial.title} starts")
             yield trial
 
     with (
         closing(run_trials(config, followers, ready(), views_a_compilation(plans, len(waiting)))) as outcomes,
-        Progress("runs ended", len(trials), len(trials) - len(waiting)) as progress,
+        Progress("runs ended", len(trials), done) as progress,
     ):
         for outcome in outcomes:
             folder = outcome.trial.config.out
@@ -139,13 +141,16 @@ def _train(
                 causes[folder] = outcome.cause
             elif not outcome.trial.finish:
                 write_text(folder / ENCODER_TRAINED, "")
-            say(f"{title(outcome.trial)} {outcome.status}{outcome.cause and ': '}{outcome.cause}")
+                # The last checkpoint is the kept encoder alone, from which a later table can finish the run.
+                for superseded in sorted(Run(folder).checkpoints.glob("*"))[:-1]:
+                    superseded.unlink()
+            say(f"{outcome.trial.title} {outcome.status}{outcome.cause and ': '}{outcome.cause}")
             progress.advance()
     return causes
 
 
 def _conclude(
-    config: StudyConfig, trials: dict[tuple[str, int], Trial], causes: dict[Path, str], manifest: Manifest
+    config: StudyConfig, trials: dict[tuple[str, int], Trial], causes: dict[Path, str]
 ) -> pd.DataFrame:
     listing = pd.DataFrame([
         {
@@ -159,7 +164,7 @@ def _conclude(
     ])  # fmt: skip
     write_table(listing, config.out / "runs.csv")
     runs = {key: Run(trial.config.out) for key, trial in trials.items() if _done(trial)}
-    tables = write_tables(config, runs, listing[listing["status"] == "failed"], manifest)
+    tables = write_tables(config, runs, listing[listing["status"] == "failed"])
     say(f"wrote tables.csv, runs.csv and report.html in {config.out}")
     if causes:
         raise UserError(

@@ -14,10 +14,9 @@ from embryo_dist.evaluation.bootstrap import Estimate, tabulate
 from embryo_dist.evaluation.evidence import gather_evidence
 from embryo_dist.evaluation.metrics import TITLES
 from embryo_dist.evaluation.page import write_page
-from embryo_dist.evaluation.scores import read_scores
+from embryo_dist.evaluation.scores import Scores, read_scores
 from embryo_dist.runs import Run
-from embryo_dist.shards.manifest import Manifest
-from embryo_dist.shards.reading import open_shards
+from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
 from embryo_dist.tune.figures import curve
 from embryo_dist.tune.statistics import Resampled, lead
@@ -38,6 +37,16 @@ class Row:
     def label(self) -> str:
         return ", ".join(f"{name} {shown(value)}" for name, value in self.options.items())
 
+    @property
+    def scores(self) -> Scores:
+        """Of the first seed."""
+        return next(iter(self.seeds.values())).scores
+
+    @property
+    def task(self) -> str:
+        card = self.scores.card
+        return f"{card.task}{'' if card.hpi is None else f' at {card.hpi:g} hpi'}"
+
     def summary(self, metric: str) -> dict[str, float]:
         """NaN where the metric is undefined in any seed: a mean of the rest would flatter it."""
         values = pd.Series([each.draws[metric][0] for each in self.seeds.values()])
@@ -53,16 +62,16 @@ class Row:
 
 
 def write_tables(
-    config: StudyConfig, runs: Mapping[tuple[str, int], Run], failed: pd.DataFrame, manifest: Manifest
+    config: StudyConfig, runs: Mapping[tuple[str, int], Run], failed: pd.DataFrame
 ) -> pd.DataFrame:
     """`runs` are those that are done, by name and seed."""
-    records, sections = [], []
+    shards, records, sections = open_shards(config.data), [], []
     for title, table in config.tables.items():
-        if not (rows := _rows(config, table, runs)):
+        if not (rows := _rows(config, table, runs, shards)):
             continue
-        differences = []
+        differences, firsts = [], {row: group[0] for group in _groups(rows) for row in group}
         for row in rows:
-            first = next(each for each in rows if _group(each) == _group(row))
+            first = firsts[row]
             leads = {} if first is row else row.minus(first)
             if leads:
                 differences.append((f"{row.name} minus {first.name}", tabulate(leads)))
@@ -80,8 +89,9 @@ def write_tables(
                 "title": title,
                 "table": table,
                 "rows": rows,
+                "tasks": list(dict.fromkeys(row.task for row in rows)),
                 "differences": differences,
-                **_figures(table, rows),
+                **_figures(table, rows, shards),
             }
         )
     tables = pd.DataFrame(records)
@@ -89,18 +99,21 @@ def write_tables(
     write_page(
         Path(__file__).with_name("study.html"),
         config.out / "report.html",
-        manifest=manifest,
+        shards.manifest,
         seeds=len(config.repeats),
+        folds=len({repeat.get("fold") for repeat in config.repeats}),
         sections=sections,
         titles={name: TITLES[name] for name in METRICS},
-        left_out=[name for name in config.runs if name not in config.kept],
+        left_out=config.left_out,
         failed=failed.to_dict("records"),
         shown=shown,
     )
     return tables
 
 
-def _rows(config: StudyConfig, table: Table, runs: Mapping[tuple[str, int], Run]) -> list[Row]:
+def _rows(
+    config: StudyConfig, table: Table, runs: Mapping[tuple[str, int], Run], shards: Shards
+) -> list[Row]:
     rows: dict[Run, Row] = {}
     for name in table.runs:
         if not (seeds := {seed: run for (named, seed), run in runs.items() if named == name}):
@@ -109,23 +122,27 @@ def _rows(config: StudyConfig, table: Table, runs: Mapping[tuple[str, int], Run]
         trained = to_values(first.config())
         trained["init"] = config.parent(name) or (trained["init"] and Path(trained["init"]).name)
         scores = {
-            seed: Resampled(read_scores(run, "test") if table.split == "test" else validation_scores(run))
+            seed: Resampled(
+                read_scores(run, "test") if table.split == "test" else validation_scores(run, shards)
+            )
             for seed, run in seeds.items()
         }
         rows.setdefault(first, Row(name, {option: trained[option] for option in table.by}, first, scores))
     return list(rows.values())
 
 
-def _group(row: Row) -> list[Any]:
-    return list(row.options.values())[:-1]
+def _groups(rows: list[Row]) -> list[list[Row]]:
+    """Rows that differ only in their last option."""
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(repr(list(row.options.values())[:-1]), []).append(row)
+    return list(groups.values())
 
 
-def _figures(table: Table, rows: list[Row]) -> dict[str, Any]:
+def _figures(table: Table, rows: list[Row], shards: Shards) -> dict[str, Any]:
     """The curves take in every seed; the rest are of the first."""
     drawn: dict[str, Any] = {"curves": [], "rocs": [], "maps": [], "galleries": []}
-    for group in {
-        repr(_group(row)): [each for each in rows if _group(each) == _group(row)] for row in rows
-    }.values():
+    for group in _groups(rows):
         where = "".join(f", {name} {shown(value)}" for name, value in list(group[0].options.items())[:-1])
         if "curve" in table.figures:
             series = {
@@ -137,10 +154,9 @@ def _figures(table: Table, rows: list[Row]) -> dict[str, Any]:
             values = [row.options[table.by[-1]] for row in group]
             drawn["curves"].append((curve(table.by[-1], values, series), where))  # type: ignore[arg-type]
         if "roc" in table.figures:
-            scores = {row.name: next(iter(row.seeds.values())).scores for row in group}
+            scores = {row.name: row.scores for row in group}
             drawn["rocs"].append((report_figures.roc(scores), where))
     for row in rows if {"tsne", "gradcam"} & set(table.figures) else ():
-        shards = open_shards(row.run.config().data)
         evidence = gather_evidence(row.run, shards)
         if "tsne" in table.figures:
             drawn["maps"].append((report_figures.tsne(evidence.test, evidence.features), row))

@@ -1,6 +1,7 @@
 """`sweep`: search the options of `train`, on validation alone."""
 
-import dataclasses
+import shlex
+import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,38 +10,60 @@ from typing import Any
 import pandas as pd
 
 from embryo_dist.config.schema import flag, to_values, to_yaml
-from embryo_dist.config.tune import Range, SweepConfig
-from embryo_dist.distributed.launch import on_leading_node
+from embryo_dist.config.training import TrainConfig
+from embryo_dist.config.tune import RECIPE, Range, SweepConfig
 from embryo_dist.errors import UserError
-from embryo_dist.files import locked, write_text
-from embryo_dist.shards.manifest import Manifest
+from embryo_dist.evaluation.words import counted
+from embryo_dist.files import write_text
+from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.training.train import best_score
-from embryo_dist.tune import nodes
 from embryo_dist.tune.ledger import Entry, Ledger
-from embryo_dist.tune.pool import check_start, run_trials, views_a_compilation
+from embryo_dist.tune.pool import run_trials, views_a_compilation
+from embryo_dist.tune.start import check_begun, check_folder, conduct
 from embryo_dist.tune.sweep_page import write_sweep_page
 from embryo_dist.tune.trial import Pruning, Trial
 from embryo_dist.tune.validation import reports, validations
-from embryo_dist.tune.words import counted, shown
+from embryo_dist.tune.words import shown
 
 ALWAYS_LISTED = ("temperature", "head", "unfreeze")
 
 
 def sweep(config: SweepConfig) -> pd.DataFrame:
     """Run a sweep, or carry on with it. Returns trials.csv, best trial first."""
-    if not on_leading_node():
-        nodes.follow(config.out)
-        return pd.DataFrame()
-    with nodes.followers() as followers:
-        check_start(config, "a sweep")
-        plans = [_rankable(plan(sample, ranks=sample.devices)) for sample in config.samples()]
-        with locked(config.out):
-            ledger = Ledger.open(config, plans[0].shards.fingerprint)
-            _search(config, ledger, followers, plans)
-            return _conclude(config, ledger, plans[0].shards.manifest)
+    return conduct(config, check_sweep, _sweep)
+
+
+def check_sweep(config: SweepConfig) -> list[Plan]:
+    """Find its mistakes, fetch its weights, and write nothing. Returns the plans of `config.samples()`."""
+    check_folder(config, "a sweep")
+    plans = [_rankable(plan(sample, ranks=sample.devices)) for sample in config.samples()]
+    ledger = Ledger.open(config, plans[0].shards.fingerprint)
+    begun = (number for number, _ in enumerate(ledger.entries, 1) if ledger.run(number).config_file.exists())
+    if first := next(begun, None):
+        check_begun(_training(config, ledger, first))
+    return plans
+
+
+def _sweep(config: SweepConfig, plans: list[Plan], followers: list[socket.socket]) -> pd.DataFrame:
+    shards = open_shards(config.data)
+    ledger = Ledger.open(config, shards.fingerprint)
+    _search(config, ledger, followers, plans)
+    _drop_checkpoints(ledger)  # A pruned trial's ranks train on for a moment, and may have saved again.
+    return _conclude(config, ledger, shards)
+
+
+def _training(config: SweepConfig, ledger: Ledger, number: int) -> TrainConfig:
+    values, group = ledger.entries[number - 1].values, config.wandb_group or ledger.group
+    return config.training({"wandb_group": group, **values, "out": ledger.run(number).folder})
+
+
+def _drop_checkpoints(ledger: Ledger) -> None:
+    """Those of the trials that have ended: extending the sweep needs only their scores."""
+    for number in ledger.ended:
+        shutil.rmtree(ledger.run(number).checkpoints, ignore_errors=True)
 
 
 def _rankable(job: Plan) -> Plan:
@@ -53,7 +76,7 @@ def _rankable(job: Plan) -> Plan:
 
 
 def _search(config: SweepConfig, ledger: Ledger, followers: list[socket.socket], plans: list[Plan]) -> None:
-    ended = [number for number, entry in enumerate(ledger.entries, 1) if entry.ended]
+    ended = ledger.ended
     total = max(config.count, len(ledger.entries))
     if len(ended) == total:
         say("this sweep is already done" + (": raise --trials to extend it" if total < config.size else ""))
@@ -76,11 +99,9 @@ def _search(config: SweepConfig, ledger: Ledger, followers: list[socket.socket],
                 ledger.entries.append(Entry(propose(config, tried)))
                 ledger.save()
             if not (entry := ledger.entries[number - 1]).ended:
-                say(f"trial {number}/{total} starts: {_described(entry.values)}")
-                group = config.wandb_group or ledger.group
-                yield Trial(
-                    config.training({"wandb_group": group, **entry.values, "out": ledger.run(number).folder})
-                )
+                trial = Trial(f"trial {number}/{total}", _training(config, ledger, number))
+                say(f"{trial.title} starts: {_described(entry.values)}")
+                yield trial
 
     with (
         closing(run_trials(config, followers, trials(), views, pruning)) as outcomes,
@@ -91,12 +112,13 @@ def _search(config: SweepConfig, ledger: Ledger, followers: list[socket.socket],
             entry, run = ledger.entries[number - 1], ledger.run(number)
             entry.status, entry.cause = outcome.status, outcome.cause
             ledger.save()
+            _drop_checkpoints(ledger)
             if entry.ended:
                 scores[number] = best_score(run)
                 reached = f"epoch {validations(run)[-1]['epoch']}: validation AUC {scores[number] or 0:.3f}"
-                say(f"trial {number}/{total} {entry.status} at {reached}")
+                say(f"{outcome.trial.title} {entry.status} at {reached}")
             else:
-                say(f"trial {number}/{total} failed: {entry.cause}")
+                say(f"{outcome.trial.title} failed: {entry.cause}")
             progress.advance()
 
 
@@ -119,7 +141,7 @@ def _described(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} {shown(value)}" for name, value in values.items())
 
 
-def _conclude(config: SweepConfig, ledger: Ledger, manifest: Manifest) -> pd.DataFrame:
+def _conclude(config: SweepConfig, ledger: Ledger, shards: Shards) -> pd.DataFrame:
     rows, options = [], {}
     for number, entry in enumerate(ledger.entries, 1):
         run = ledger.run(number)
@@ -147,19 +169,14 @@ def _conclude(config: SweepConfig, ledger: Ledger, manifest: Manifest) -> pd.Dat
         )
 
     winner = int(table["trial"][0])
-    best = dataclasses.replace(
-        ledger.run(winner).config(),
-        out=config.out / "best",
-        devices=config.devices,
-        compile=config.compile,
-        wandb_group=config.wandb_group,
-    )
+    values, recipe = ledger.entries[winner - 1].values, {name: options[winner][name] for name in RECIPE}
+    best = config.training({"devices": config.devices, **values, **recipe, "out": config.out / "best"})
     write_text(config.out / "best.yaml", to_yaml(best))
-    verdict = write_sweep_page(config, ledger, table, options, manifest)
-    chosen = _described(ledger.entries[winner - 1].values)
-    say(f"best: trial {winner} ({chosen}), validation AUC {table['score'][0]:.3f}")
+    verdict = write_sweep_page(config, ledger, table, options, shards)
+    say(f"best: trial {winner} ({_described(values)}), validation AUC {table['score'][0]:.3f}")
     say(verdict)
     if failed := sum(table["status"] == "failed"):
         say(f"{counted(failed, 'trial')} failed, as trials.csv lists: the same command tries again")
-    say(f"wrote trials.csv, report.html and best.yaml, for `train --config`, in {config.out}")
+    say(f"wrote trials.csv, report.html and best.yaml in {config.out}")
+    say(f"to train the best: embryo-dist train --config {shlex.quote(str(config.out / 'best.yaml'))}")
     return table

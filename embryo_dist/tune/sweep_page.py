@@ -9,7 +9,8 @@ from embryo_dist.config.tune import SweepConfig
 from embryo_dist.evaluation.bootstrap import Estimate, tabulate
 from embryo_dist.evaluation.metrics import TITLES, measure
 from embryo_dist.evaluation.page import write_page
-from embryo_dist.shards.manifest import Manifest
+from embryo_dist.evaluation.scores import Scores
+from embryo_dist.shards.reading import Shards
 from embryo_dist.tune import figures
 from embryo_dist.tune.ledger import Ledger
 from embryo_dist.tune.statistics import Resampled, lead
@@ -24,16 +25,18 @@ def write_sweep_page(
     ledger: Ledger,
     table: pd.DataFrame,
     values: dict[int, dict[str, Any]],
-    manifest: Manifest,
+    shards: Shards,
 ) -> str:
     """Returns its verdict. `table` is trials.csv, best trial first, and `values` each one's options."""
     scored = table[table["score"].notna()]
     numbers: list[int] = scored["trial"].tolist()
-    winner = Resampled(validation_scores(ledger.run(numbers[0])))
-    behind = {
-        number: lead([(winner, Resampled(validation_scores(ledger.run(number))))], "auc")
-        for number in numbers[1 : 1 + MOST_COMPARED]
-    }
+
+    def scores(number: int) -> Scores:
+        return validation_scores(ledger.run(number), shards)
+
+    winner = Resampled(scores(numbers[0]))
+    compared = numbers[1 : 1 + MOST_COMPARED]
+    behind = {number: lead([(winner, Resampled(scores(number)))], "auc") for number in compared}
     columns = {name: [values[number][name] for number in numbers] for name in config.axes}
     kept = [[line for line in validations(ledger.run(number)) if line["kept"]][-1] for number in numbers]
     series = {"AUC": scored["score"].tolist(), "Accuracy": [line["val_accuracy"] for line in kept]}
@@ -43,20 +46,18 @@ def write_sweep_page(
     write_page(
         Path(__file__).with_name("sweep.html"),
         config.out / "report.html",
-        manifest=manifest,
+        shards.manifest,
         task=winner.scores.card.task,
         search=config.search,
         counts=table["status"].value_counts().to_dict(),
         verdict=verdict,
+        best=numbers[0],
         winner=measure(winner.scores),
         chosen={name: shown(values[numbers[0]][name]) for name in config.axes},
-        responses={
-            name: figures.response(name, each, series, pruned, joined=len(columns) == 1)
-            for name, each in columns.items()
-        },
-        parallel=columns and figures.parallel_coordinates(columns, series["AUC"]),
+        responses=columns and figures.responses(columns, series, pruned),
+        parallel=len(columns) > 1 and figures.parallel_coordinates(columns, series["AUC"]),
         heads=[
-            (f"{row.head} ({names[row.trial]})", measure(validation_scores(ledger.run(row.trial))))
+            (f"{row.head}, {names[row.trial]}", measure(scores(row.trial)))
             for row in scored.drop_duplicates("head").itertuples()
             if "head" in config.axes
         ],

@@ -15,9 +15,14 @@ CPU_RUNS = 4
 
 @dataclass(frozen=True)
 class Trial:
+    title: str
     config: TrainConfig
     finish: bool = False
     """Go on from the encoder to the classifier, the test split and the report."""
+
+    @property
+    def log_file(self) -> Path:
+        return self.config.out / "log.txt"
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,26 @@ from collections.abc import Iterable, Iterator
 
 from embryo_dist.distributed.launch import Line
 from embryo_dist.evaluation.scores import Scores, scores_in
+from embryo_dist.models.saved import Card
 from embryo_dist.runs import Run
+from embryo_dist.shards.reading import Shards
+from embryo_dist.shards.task import choose_task
 from embryo_dist.tables import read_table
-from embryo_dist.training.plan import plan
 
 
-def validation_scores(run: Run) -> Scores:
+def validation_scores(run: Run, shards: Shards) -> Scores:
     """The probe's, at the epoch that the run keeps."""
-    return scores_in(plan(run.config(), ranks=1).card, read_table(run.validation_file))
+    config = run.config()
+    task = choose_task(shards, config.task, config.hpi, config.positive)
+    card = Card(
+        backbone=str(config.backbone),
+        method=config.method,
+        preprocessing=shards.manifest.preprocessing,
+        task=task.column,
+        hpi=task.hpi,
+        classes=task.classes,
+    )
+    return scores_in(card, read_table(run.validation_file))
 
 
 def validations(run: Run) -> list[Line]:

@@ -61,11 +61,13 @@ def _relay_stop(stop_file: Path) -> None:
 def _reports(trial: Trial) -> Generator[dict[str, Any], None, None]:
     run = Run(trial.config.out)
     run.folder.mkdir(parents=True, exist_ok=True)
-    with (run.folder / "log.txt").open("a") as log:
+    with trial.log_file.open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
+    if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        print(f"on GPU {gpus} of this node")
     from embryo_dist.training.train import epochs, train
     from embryo_dist.tune.validation import reports
 

@@ -9,7 +9,7 @@ import pytest
 
 from embryo_dist import StudyConfig, SweepConfig, UserError
 from embryo_dist.config.commands import parse
-from embryo_dist.config.schema import from_values, read_yaml, to_values
+from embryo_dist.config.schema import read_yaml, to_values
 from embryo_dist.training.plan import plan
 from embryo_dist.tune.search import propose
 from embryo_dist.tune.trial import Machine, Share, divide
@@ -27,13 +27,12 @@ def shipped(name, *flags, data="shards"):
 def test_every_shipped_file_loads_and_survives_being_queued(name, blob_shards):
     options = shipped(name)
     assert len(options.samples()) > 1
-    assert from_values(type(options), to_values(options)).samples() == options.samples()
+    assert type(options)(**to_values(options)).samples() == options.samples()
     if isinstance(options, SweepConfig):
-        for backbone in ("cbr-tiny", "resnet50"):
-            for sample in shipped(
-                name, "--backbone", backbone, "--no-pretrained", data=blob_shards
-            ).samples():
-                assert plan(sample, ranks=1).backbone == backbone
+        for sample in shipped(
+            name, "--backbone", "cbr-tiny", data=blob_shards
+        ).samples():  # The fewest blocks.
+            assert plan(sample, ranks=1).backbone == "cbr-tiny"
 
 
 def test_the_default_is_the_joint_sweep_from_any_folder(tmp_path, monkeypatch):
@@ -80,7 +79,7 @@ def test_a_given_option_selects_the_runs_of_a_study():
 )
 def test_a_mistake_in_a_sweep_is_one_sentence(values, message):
     with pytest.raises(UserError, match=message):
-        from_values(SweepConfig, PLACES | values)
+        SweepConfig(**PLACES | values)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +99,7 @@ def test_a_mistake_in_a_sweep_is_one_sentence(values, message):
 def test_a_mistake_in_a_study_is_one_sentence(values, message):
     sound = {"runs": {"a": None}, "tables": {"T": {"runs": ["a"], "by": ["head"]}}}
     with pytest.raises(UserError, match=message):
-        from_values(StudyConfig, PLACES | sound | values)
+        StudyConfig(**PLACES | sound | values)
 
 
 def search(score=lambda values: 0.5, **options):

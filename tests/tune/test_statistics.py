@@ -37,8 +37,11 @@ def test_equal_models_seldom_lead_and_a_better_one_does():
 
 def test_with_no_luck_of_patients_the_interval_is_students_over_seeds():
     right, wrong = scored(LABELS.astype(float)), scored(1.0 - LABELS)
-    found = lead([(right, wrong), (right, right), (right, wrong), (wrong, right)], "accuracy")
-    assert found.interval == pytest.approx(tuple(stats.ttest_1samp([1, 0, 1, -1], 0).confidence_interval()))
+    found = lead([(right, wrong), (right, right), (right, wrong), (wrong, right)] * 3, "accuracy")
+    assert found.interval == pytest.approx(
+        tuple(stats.ttest_1samp([1, 0, 1, -1] * 3, 0).confidence_interval())
+    )
+    assert lead([(right, wrong), (wrong, right)], "accuracy").interval == (-1, 1)  # No difference is larger.
 
 
 def test_runs_on_different_embryos_are_not_paired():

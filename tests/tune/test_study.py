@@ -15,7 +15,11 @@ from sklearn.metrics import roc_auc_score
 
 from embryo_dist import StudyConfig, UserError, study
 from embryo_dist.runs import Run
-from embryo_dist.training.train import best_score
+from embryo_dist.training.train import best_score, epochs, train
+from embryo_dist.tune import pool
+from embryo_dist.tune.study import check_study
+from embryo_dist.tune.trial import Outcome
+from tests import packing
 from tests.browser import open_page
 from tests.cluster.isolation import Family, require_isolation
 from tests.tune.faint import faint_shards
@@ -23,6 +27,7 @@ from tests.tune.faint import faint_shards
 PLAN = {
     "backbone": "cbr-tiny",
     "epochs": 1,
+    "checkpoint_every": 1,
     "wandb": "disabled",
     "seeds": 2,
     "runs": {
@@ -48,14 +53,18 @@ PLAN = {
 }
 
 
-def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(tmp_path, tmp_path_factory, capfd):
+def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(
+    tmp_path, tmp_path_factory, capfd, monkeypatch
+):
     require_isolation()
+    monkeypatch.setattr(pool, "SECONDS_BETWEEN_NEWS", 0.1)
     shards = faint_shards(tmp_path_factory.mktemp("shards"))
     config = StudyConfig(**PLAN, data=shards, out=tmp_path)
     tables = study(config).set_index(["table", "run", "metric"])
     printed = capfd.readouterr()
     assert printed.err == ""
     assert "an option that you gave: wide" in printed.out
+    assert "base (seed 0): starting\n" in printed.out
     assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["base", "transfer", "warm"]
     runs = {
         name: [Run(tmp_path / f"runs/{name}/seed-{seed}") for seed in (0, 1)]
@@ -64,6 +73,7 @@ def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(tmp_path, tmp_
     assert [run.config().init for run in runs["transfer"]] == [run.folder for run in runs["base"]]
     assert [run.config().seed for run in runs["warm"]] == [0, 1]
     assert not any(run.predictions_file.exists() for run in runs["warm"])  # The test split stayed shut.
+    assert [len(list(run.checkpoints.iterdir())) for run in runs["warm"]] == [1, 1]
 
     def test_auc(run):
         rows = pd.read_csv(run.predictions_file).query("split == 'test'")
@@ -91,21 +101,38 @@ def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(tmp_path, tmp_
     assert "all 6 runs are already done" in capfd.readouterr().out
     with pytest.raises(UserError, match="--epochs 1, not 2"):
         study(StudyConfig(**PLAN | {"epochs": 2}, data=shards, out=tmp_path))
+    with pytest.raises(UserError, match="--batch-size 16, not 32"):
+        check_study(StudyConfig(**PLAN | {"seeds": 3}, data=shards, out=tmp_path, devices=2))
 
 
-def test_folds_validate_every_patient_and_are_compared_in_pairs(blob_shards, tmp_path):
-    require_isolation()
-    runs = {"base": {}, "frozen": {"unfreeze": 0}}
-    table = {"Depth": {"by": ["unfreeze"], "runs": list(runs)}}
-    options = PLAN | {"seeds": 1, "folds": 2, "runs": runs, "tables": table}
-    row = (
-        study(StudyConfig(**options, data=blob_shards, out=tmp_path))
-        .set_index(["run", "metric"])
-        .loc["frozen", "auc"]
-    )
-    validated = pd.concat(map(pd.read_csv, tmp_path.glob("runs/base/*/validation.csv")))
-    assert sorted(validated["embryo"]) == sorted(f"e{number}" for number in range(72))
-    assert row["seeds"] == 2 and row["low"] <= row["difference"] <= row["high"]
+def test_folds_validate_every_patient_and_none_that_an_ancestor_trained_on(tmp_path, monkeypatch):
+    def one_by_one(_config, _followers, trials, _views):
+        for trial in trials:
+            train(trial.config) if trial.finish else list(epochs(trial.config))
+            yield Outcome(trial, "finished")
+
+    monkeypatch.setattr("embryo_dist.tune.study.run_trials", one_by_one)
+    random, number = np.random.default_rng(0), np.arange(48)
+    samples = pd.DataFrame({
+        "embryo": [f"e{n}" for n in number],
+        "patient": [f"p{n // 2}" for n in number],
+        "split": np.repeat(["train", "val", "test"], [32, 8, 8]),
+        "viability": np.array(["nonviable", "viable"])[number % 2],
+        "quality": random.choice(["poor", "good"], 48),
+    })  # fmt: skip
+    shards = packing.pack(tmp_path / "shards", random.integers(0, 256, (48, 32, 32, 3), np.uint8), samples)
+    runs = {"base": {}, "scratch": {"task": "quality"}, "transfer": {"task": "quality", "init": "base"}}
+    table = {"Transfer": {"by": ["init"], "runs": ["scratch", "transfer"]}}
+    options = PLAN | {"seeds": 1, "folds": 2, "unfreeze": 0, "runs": runs, "tables": table}
+    tables = study(StudyConfig(**options, data=shards, out=tmp_path / "out"))
+
+    folds = [pd.read_csv(tmp_path / f"out/runs/transfer/seed-{seed}/validation.csv") for seed in (0, 1)]
+    assert sorted(pd.concat(folds)["embryo"]) == sorted(samples["embryo"][:40])
+    for seed, validated in enumerate(folds):
+        seen = pd.read_csv(tmp_path / f"out/runs/base/seed-{seed}/patients.csv").query("split == 'train'")
+        assert not set(seen["patient"]) & set(validated["patient"])
+    row = tables.set_index(["run", "metric"]).loc["transfer", "auc"]
+    assert row["seeds"] == 2 and -1 <= row["low"] <= row["difference"] <= row["high"] <= 1
 
 
 def test_a_run_that_the_shards_cannot_serve_is_named_before_any_starts(blob_shards, tmp_path):

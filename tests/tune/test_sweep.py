@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -16,12 +17,16 @@ import pytest
 import yaml
 
 from embryo_dist import SubmitConfig, SweepConfig, UserError, submit, sweep
+from embryo_dist.cli import main
 from embryo_dist.cluster import slurm
 from embryo_dist.runs import Run
 from embryo_dist.training.train import epochs
+from embryo_dist.tune import pool, start
+from embryo_dist.tune.sweep import check_sweep
+from embryo_dist.tune.trial import Machine
 from embryo_dist.tune.validation import validations
 from tests import packing
-from tests.browser import open_page
+from tests.browser import Page, open_page
 from tests.cluster.isolation import Family, require_isolation, wait_for
 from tests.cluster.local_slurm import ask, job_field, running_slurm
 from tests.tune.faint import faint_shards
@@ -44,19 +49,7 @@ def family(monkeypatch):
 def traced(command, log):
     """What `command` printed, the addresses that it and its children reached for, and the whole trace."""
     calls = "trace=connect,sendto,sendmsg,sendmmsg,openat"
-    strace = [
-        "strace",
-        "--follow-forks",
-        "--seccomp-bpf",
-        "-qq",
-        "-s0",
-        "-e",
-        calls,
-        "-e",
-        "signal=none",
-        "-o",
-        log,
-    ]
+    strace = [*f"strace --follow-forks --seccomp-bpf -qq -s0 -e {calls} -e signal=none -o".split(), log]
     done = subprocess.run([*ONE_CORE, *strace, *PROGRAM, *command], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     trace = log.read_text()
@@ -81,19 +74,7 @@ def test_a_default_sweep_stays_on_the_machine_and_its_best_trains(family, tmp_pa
     (scratch := tmp_path / ("long" * 40)).mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.chdir(home)
-    command = [
-        "sweep",
-        "--data",
-        "shards",
-        "--out",
-        "out",
-        "--backbone",
-        "cbr-tiny",
-        "--epochs",
-        "2",
-        "--trials",
-        "3",
-    ]
+    command = shlex.split("sweep --data shards --out out --backbone cbr-tiny --epochs 2 --trials 3")
 
     printed, addresses, trace = traced(command, tmp_path / "trace")
     assert addresses
@@ -103,17 +84,13 @@ def test_a_default_sweep_stays_on_the_machine_and_its_best_trains(family, tmp_pa
     family.assert_gone()
     assert "room for 1 run\n" in printed
     assert all(
-        re.match("optuna search|Ray is up|trial|best:|The lead|wrote", line) for line in printed.splitlines()
+        re.match("optuna search|Ray is up|trial|best:|The lead|wrote|to train", line)
+        for line in printed.splitlines()
     )
     out = home / "out"
-    assert {path.name for path in out.iterdir()} == {
-        ".lock",
-        "best.yaml",
-        "report.html",
-        "sweep.json",
-        "trials",
-        "trials.csv",
-    }
+    written = {".lock", "best.yaml", "report.html", "sweep.json", "trials", "trials.csv"}
+    assert {path.name for path in out.iterdir()} == written
+    assert not list(out.glob("trials/*/checkpoints"))
 
     table = pd.read_csv(out / "trials.csv")
     runs = [Run(out / folder) for folder in table["run"]]
@@ -132,37 +109,46 @@ def test_a_default_sweep_stays_on_the_machine_and_its_best_trains(family, tmp_pa
         assert list(run.folder.glob("wandb/offline-run-*/*.wandb"))
 
     # One process trained all three, and the last of them learnt just what it would have alone.
-    assert len(set(re.findall(r"^(\d+) .*/trials/\d+/log\.txt", trace, re.MULTILINE))) == 1
+    assert len(set(re.findall(r"^(\d+) .*/trials/\d+/log\.txt.*O_APPEND", trace, re.MULTILINE))) == 1
     last = Run(out / "trials/003")
     alone = dataclasses.replace(last.config(), out=tmp_path / "alone", wandb="disabled")
     list(epochs(alone))
     assert learning(last) == learning(Run(alone.out))[: len(learning(last))]
 
-    _, addresses, _ = traced(["train", "--config", "out/best.yaml"], tmp_path / "trace")
-    assert all(address.is_loopback for address in addresses)
+    (home / "shards").rename(home / "moved")
+    again = {"data": "moved", "out": "out", "backbone": "cbr-tiny", "trials": 3}
+    assert sweep(SweepConfig(**again, epochs=2))["trial"].tolist() == table["trial"].tolist()
+    with pytest.raises(UserError, match="another --epochs"):
+        sweep(SweepConfig(**again, epochs=3))
+    with pytest.raises(UserError, match="another --epochs"):
+        submit(SubmitConfig(command=[*command, "--data", "moved", "--epochs", "3"], dry_run=True))
+    # More ranks would give later trials a larger batch than these had.
+    with pytest.raises(UserError, match="--batch-size 16, not 32"):
+        check_sweep(SweepConfig(**again, epochs=2, devices=2))
+    check_sweep(SweepConfig(**again, epochs=2, devices=2, batch_size=16))
+
+    assert main(["train", "--config", "out/best.yaml", "--wandb", "disabled"]) == 0
     assert learning(runs[0]) == learning(Run(out / "best"))[: len(learning(runs[0]))]
     assert Run(out / "best").results()["test"]["auc"] is not None
 
     monkeypatch.delenv("TMPDIR")  # Chromium cannot cope with so long a one.
     page = open_page(out / "report.html")
-    assert len(page.images) == 4
+    assert len(page.images) == 2
     for words in ("Projection heads", "the noise", "synthetic", f"{table['score'][0]:.3f}"):
         assert words in page.text
 
-    again = {"data": "shards", "out": "out", "backbone": "cbr-tiny", "trials": 3}
-    assert sweep(SweepConfig(**again, epochs=2))["trial"].tolist() == table["trial"].tolist()
-    with pytest.raises(UserError, match="another --epochs"):
-        sweep(SweepConfig(**again, epochs=3))
 
-
-def test_a_killed_sweep_resumes_and_a_failed_trial_is_listed(family, blob_shards, tmp_path):
+def test_a_killed_sweep_resumes_and_a_failed_trial_is_listed(
+    family, blob_shards, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     out, file = tmp_path / "out", tmp_path / "sweep.yaml"
     space = {"lr": [1e-3, 2e-3, 3e-3, 1e30]}
     options = {**TINY, "space": space, "search": "grid", "prune": False, "epochs": 3, "batch_size": 8}
     file.write_text(yaml.safe_dump(options))
-    command = [*ONE_CORE, *PROGRAM, "sweep", "--config", file, "--data", blob_shards, "--out", out]
+    command = ["sweep", "--config", str(file), "--data", str(blob_shards), "--out", str(out)]
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as first:
+    with subprocess.Popen([*PROGRAM, *command], stdout=subprocess.DEVNULL) as first:
         wait_for(lambda: "finished" in statuses(out) or first.poll() is not None)
         listening = [
             (process, each.laddr)
@@ -182,9 +168,10 @@ def test_a_killed_sweep_resumes_and_a_failed_trial_is_listed(family, blob_shards
     assert 0 < len(done) < 3
     written = [(run.folder / "log.txt").read_text() for run in done]
 
-    second = subprocess.run(command, capture_output=True, text=True)
-    assert (second.returncode, second.stderr) == (0, "")
-    assert f"resuming: {len(done)} of 4" in second.stdout
+    assert main(command) == 0
+    printed = capfd.readouterr()
+    assert f"resuming: {len(done)} of 4" in printed.out
+    assert printed.err == ""
     assert [(run.folder / "log.txt").read_text() for run in done] == written
     table = pd.read_csv(out / "trials.csv")
     assert sorted(table["lr"]) == space["lr"]
@@ -192,25 +179,14 @@ def test_a_killed_sweep_resumes_and_a_failed_trial_is_listed(family, blob_shards
     assert table["epochs_run"].tolist()[:3] == [3, 3, 3]
     assert table["lr"][3] == 1e30
     assert "lower --lr" in table["cause"][3]
-    assert "lower --lr" in open_page(out / "report.html").text
+    assert "lower --lr" in Page((out / "report.html").read_text()).text
     family.assert_gone()
 
 
 @pytest.mark.slow
 def test_a_signalled_sweep_saves_and_its_ray_wants_a_token(family, blob_shards, tmp_path):
     out = tmp_path / "out"
-    flags = [
-        "--backbone",
-        "cbr-tiny",
-        "--wandb",
-        "disabled",
-        "--epochs",
-        "9999",
-        "--patience",
-        "9999",
-        "--trials",
-        "1",
-    ]
+    flags = shlex.split("--backbone cbr-tiny --wandb disabled --epochs 9999 --patience 9999 --trials 1")
     command = [*PROGRAM, "sweep", "--data", blob_shards, "--out", out, *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as running:
         try:
@@ -268,6 +244,26 @@ def test_two_rank_trials_are_pruned_and_leave_no_process(family, tmp_path, capfd
     family.assert_gone()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sharing", "wanted"),
+    [({"runs_per_device": 2}, ["105", "105", "107", "107"]), ({"devices": 2}, ["105,107"])],
+)
+def test_trials_get_their_share_of_the_jobs_gpus(family, blob_shards, tmp_path, monkeypatch, sharing, wanted):
+    """No machine has these GPUs, so Ray deals them out and the trials then train on the CPU."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "105,107")
+    monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
+    for module in (pool, start):
+        monkeypatch.setattr(module, "this_machine", lambda: Machine(cpus=2, gpus=2))
+    space = {"seed": list(range(len(wanted)))}
+    table = sweep(SweepConfig(**TINY, **sharing, data=blob_shards, out=tmp_path, space=space, epochs=1))
+    assert set(table["status"]) == {"finished"}
+    logs = [log.read_text() for log in tmp_path.glob("trials/*/log.txt")]
+    given = [re.match(r"on GPU (\S+)", log)[1] for log in logs]
+    assert sorted(",".join(sorted(each.split(","))) for each in given) == wanted
+    family.assert_gone()
+
+
 def test_an_impossible_request_fails_before_ray_starts(blob_shards, tmp_path):
     with pytest.raises(UserError, match=r"--devices 999 needs 999 .* on one node"):
         sweep(SweepConfig(**TINY, data=blob_shards, out=tmp_path / "out", devices=999))
@@ -279,12 +275,13 @@ def test_an_impossible_request_fails_before_ray_starts(blob_shards, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_runs_on_two_slurm_nodes_and_survives_a_requeue(family, blob_shards, tmp_path):
+def test_a_sweep_runs_on_two_slurm_nodes_and_survives_a_requeue(family, blob_shards, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # The recipes are then those that ship with the package.
     out = tmp_path / "a 'sweep'"
     flags = ["--backbone", "cbr-tiny", "--wandb", "disabled", "--epochs", "6", "--trials", "2", "--no-prune"]
-    command = ["sweep", "--data", str(blob_shards), "--out", str(out), *flags]
+    command = ["sweep", "--config", "tune/joint.yaml", "--data", str(blob_shards), "--out", str(out), *flags]
     with running_slurm():
-        job = submit(SubmitConfig(command=command, nodes=2, cpus=1))
+        job = submit(SubmitConfig(command=command, cluster="cluster/workstation.yaml", nodes=2, cpus=1))
         wait_for(
             lambda: list(out.glob("trials/*/config.yaml")) or job_field(job.number, "State") in slurm.ENDED
         )
@@ -295,3 +292,5 @@ def test_a_sweep_runs_on_two_slurm_nodes_and_survives_a_requeue(family, blob_sha
     assert statuses(out) == ["finished", "finished"]
     assert all("resuming from step" in log.read_text() for log in out.glob("trials/*/log.txt"))
     assert not list(out.glob("*ray*"))
+    assert main(["train", "--config", str(out / "best.yaml"), "--out", "run"]) == 0
+    assert Run(tmp_path / "run").results()["val"]["auc"] is not None

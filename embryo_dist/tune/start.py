@@ -1,0 +1,78 @@
+"""How a sweep and a study both begin: the nodes meet, mistakes are refused, and the folder is claimed."""
+
+import dataclasses
+import importlib.util
+import socket
+from collections.abc import Callable
+from typing import TypeVar
+
+import pandas as pd
+
+from embryo_dist.config.training import TrainConfig
+from embryo_dist.config.tune import ManyRuns
+from embryo_dist.distributed.launch import on_leading_node
+from embryo_dist.errors import UserError
+from embryo_dist.files import locked
+from embryo_dist.runs import Run
+from embryo_dist.training.plan import BATCH_A_DEVICE, Plan, plan
+from embryo_dist.tune import nodes
+from embryo_dist.tune.private_ray import this_machine
+from embryo_dist.tune.trial import divide
+
+Options = TypeVar("Options", bound=ManyRuns)
+
+_HOLDERS = {"a run": "config.yaml", "a sweep": "sweep.json", "a study": "runs.csv", "shards": "manifest.json"}
+
+
+def conduct(
+    config: Options,
+    check: Callable[[Options], list[Plan]],
+    work: Callable[[Options, list[Plan], list[socket.socket]], pd.DataFrame],
+) -> pd.DataFrame:
+    """The first node does the `work`, once `check` has passed. The others lend it their devices."""
+    if not on_leading_node():
+        nodes.follow(config.out)
+        return pd.DataFrame()
+    with nodes.followers() as followers:
+        check_extra()
+        _check_devices(config)
+        plans = check(config)
+        with locked(config.out):
+            return work(config, plans, followers)
+
+
+def check_extra() -> None:
+    if not all(map(importlib.util.find_spec, ["ray", "optuna"])):
+        raise UserError("Sweeps and studies need Ray Tune and Optuna: install embryo-dist's `tune` extra.")
+
+
+def check_folder(config: ManyRuns, kind: str) -> None:
+    """Refuse an --out that holds another `kind` of work."""
+    for other, file in _HOLDERS.items():
+        if other != kind and (config.out / file).exists():
+            raise UserError(f"{config.out} holds {other}: choose another --out.")
+
+
+def check_begun(config: TrainConfig) -> None:
+    """Refuse a run that was begun with other options.
+
+    `train` would keep its saved batch under another --devices, but the runs yet to begin would not share it.
+    """
+    if Run(config.out).config_file.exists():
+        batch_size = config.batch_size or BATCH_A_DEVICE * (config.devices or 1)
+        plan(dataclasses.replace(config, batch_size=batch_size), ranks=config.devices)
+
+
+def _check_devices(config: ManyRuns) -> None:
+    """Refuse what Ray would wait for for ever."""
+    if config.ray_address is None:
+        divide([this_machine()], config.ranks, config.runs_per_device)
+        return
+    host, _, port = config.ray_address.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError):
+        raise UserError(
+            f"No Ray cluster answers at {config.ray_address}: "
+            "give the HOST:PORT that `ray start --head` printed."
+        ) from None
