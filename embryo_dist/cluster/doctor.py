@@ -128,6 +128,8 @@ def _package(subject: str, name: str, use: str, extra: str) -> Finding:
 def _slurm() -> Finding:
     if not shutil.which("sbatch"):
         return Finding("Slurm", "note", "there is no sbatch here: run `submit` on a login node")
+    if not slurm.is_configured():
+        return Finding("Slurm", "note", "there is no slurm.conf here: name your site's in SLURM_CONF")
     try:
         partitions = slurm.ask("sinfo", "--noheader", "--format=%P", seconds=5).split()
     except UserError as error:

@@ -17,14 +17,16 @@ printf %s {{ options | word }} >"$options" || exit
 # The nodes meet on the first, at a port that follows from the job's number and is not in use.
 first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export NNODES=$SLURM_JOB_NUM_NODES
-export MASTER_ADDR=$(sinfo --noheader --Node --nodes="$first" --format=%o | head -n 1)
+export MASTER_ADDR=$(sinfo --all --noheader --Node --nodes="$first" --format=%o | head -n 1)
 export MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))
 while grep -qs ":$(printf %04X $MASTER_PORT) " /proc/net/tcp /proc/net/tcp6; do
     MASTER_PORT=$((20000 + (MASTER_PORT + 1009) % 10000))
 done
 
+# Enroot can set RANK and the like in a container, and the command would then take itself for a node's only rank.
 # Status 75 means that a signal stopped the work. It must not make srun kill the first node, which saves.
 on_each_node='trap : USR1 TERM
+unset RANK LOCAL_RANK WORLD_SIZE
 NODE_RANK=$SLURM_NODEID "$@"
 status=$?
 exit $((status == 75 && SLURM_NODEID > 0 ? 0 : status))'

@@ -17,6 +17,7 @@ from embryo_dist.errors import UserError
 
 NOTICE_SECONDS = 180  # Slurm may send the signal up to a minute earlier still.
 MOST_REQUEUES = 100
+CPUS_A_GPU = 2  # Slurm's own default is one CPU, for all the ranks together.
 
 
 def log_folder(options: object) -> Path:
@@ -28,7 +29,7 @@ def job_script(name: str, options: object, profile: Profile) -> str:
     logs = log_folder(options)
     if "\\" in str(logs):
         raise UserError(f"Slurm cannot write a log under {logs}: choose a folder with no backslash.")
-    cpus = profile.cpus or (profile.cpus_per_gpu or 0) * (profile.gpus or 0)
+    cpus = profile.cpus or (profile.cpus_per_gpu or CPUS_A_GPU) * (profile.gpus or 0)
     gres = ":".join(filter(None, ["gpu", profile.gpu_type, str(profile.gpus)]))
     notice = min(NOTICE_SECONDS, (profile.seconds or 4 * NOTICE_SECONDS) // 4)
     requests = {
@@ -112,4 +113,5 @@ def _mounts(options: object, profile: Profile) -> Iterator[str]:
         folder = str(path if made else next(place for place in (path, *path.parents) if place.is_dir()))
         if re.search("[,:]", folder):
             raise UserError(f"A container cannot mount {folder}: rename it without commas or colons.")
-        yield folder
+        if folder != "/":  # It would hide the image.
+            yield folder

@@ -1,6 +1,8 @@
 """Talking to Slurm through its own commands."""
 
+import itertools
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +12,8 @@ from pathlib import Path
 from embryo_dist.errors import UserError
 from embryo_dist.terminal import say
 
-SECONDS_BETWEEN_QUERIES = 2.0
+SECONDS_BETWEEN_LOOKS = 0.5
+MOST_SECONDS_BETWEEN_QUERIES = 30.0
 LOST_PATIENCE_SECONDS = 600.0
 ENDED = frozenset({
     "COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED",
@@ -31,10 +34,20 @@ def require_slurm() -> None:
         raise UserError("There is no sbatch here: submit from a Slurm login node, or run the command itself.")
 
 
+def is_configured() -> bool:
+    """Whether Slurm's commands know their controller. If not, they ask DNS for one."""
+    prefix = Path(shutil.which("sbatch") or "/").resolve().parent.parent
+    folders = "/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", prefix / "etc"
+    named = os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER")
+    return bool(named) or any(Path(folder, "slurm.conf").is_file() for folder in folders)
+
+
 def ask(*command: str, script: str | None = None, seconds: float | None = None) -> str:
     """What one of Slurm's commands prints."""
     try:
-        done = subprocess.run(command, input=script, capture_output=True, encoding="utf-8", timeout=seconds)
+        done = subprocess.run(
+            command, input=script, env=_environment(), capture_output=True, encoding="utf-8", timeout=seconds
+        )
     except subprocess.TimeoutExpired:
         raise UserError(f"Slurm's controller did not answer {command[0]} in {seconds} s.") from None
     if done.returncode:
@@ -43,22 +56,40 @@ def ask(*command: str, script: str | None = None, seconds: float | None = None) 
     return done.stdout.strip()
 
 
+def _environment() -> dict[str, str]:
+    """Without the variables of any job that we are in, which the new job's srun would take for its own."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("SLURM_") or name.startswith(("SLURM_CONF", "SLURM_JWT"))
+    }
+
+
 def queue(script: str) -> int:
-    return int(ask("sbatch", "--parsable", script=script).partition(";")[0])
+    """The directives are given as flags too: SBATCH_PARTITION and the like override those in a script."""
+    directives = itertools.takewhile(lambda line: line.startswith("#SBATCH"), script.splitlines()[1:])
+    flags = [shlex.split(line)[1] for line in directives]
+    return int(ask("sbatch", "--parsable", *flags, script=script).partition(";")[0])
 
 
 def follow(job: int, log: Path) -> None:
     """Show the job's log until it ends, through any requeues. Raise JobFailed unless it ended well."""
-    shown, last_state = 0, ""
+    shown, last_state, began = 0, "", time.monotonic()
     while True:
         state, code, reason = _status(job)
-        shown += _show(log, shown)
-        if state in ENDED:
-            break
         if state == "PENDING" and last_state != state:
             say(f"job {job} is waiting{'' if reason == 'None' else f' ({reason})'}")
         last_state = state
-        time.sleep(SECONDS_BETWEEN_QUERIES)
+        shown += _show(log, shown)
+        if state in ENDED:
+            break
+        # Everyone shares the controller, so it is asked less and less often. The log costs nothing.
+        pause = min((time.monotonic() - began) / 20, MOST_SECONDS_BETWEEN_QUERIES)
+        for _ in range(1 + int(pause / SECONDS_BETWEEN_LOOKS)):
+            time.sleep(SECONDS_BETWEEN_LOOKS)
+            shown += _show(log, shown)
     if state != "COMPLETED":
         status = os.waitstatus_to_exitcode(int(code))
         raise JobFailed(
@@ -76,7 +107,7 @@ def _status(job: int) -> list[str]:
         except UserError as error:
             if "Invalid job id" in str(error) or time.monotonic() > deadline:
                 raise UserError(f"Job {job} can no longer be followed, so see its log. {error}") from None
-            time.sleep(SECONDS_BETWEEN_QUERIES)
+            time.sleep(MOST_SECONDS_BETWEEN_QUERIES)
 
 
 def _show(log: Path, start: int) -> int:

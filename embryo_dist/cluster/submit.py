@@ -9,7 +9,7 @@ from embryo_dist.cluster.script import job_script, log_folder
 from embryo_dist.config.cluster import Profile, SubmitConfig
 from embryo_dist.config.commands import parse
 from embryo_dist.config.training import TrainConfig
-from embryo_dist.config.tune import ManyRuns
+from embryo_dist.config.tune import ManyRuns, StudyConfig, SweepConfig
 from embryo_dist.errors import UserError
 from embryo_dist.runs import finished_run
 from embryo_dist.terminal import say
@@ -59,18 +59,27 @@ def _checked(options: Any, profile: Profile) -> Any:
     if not isinstance(options, TrainConfig):
         _check_inputs(options)
         return options
-    from embryo_dist.training.plan import plan
-
     devices = options.ranks if isinstance(options, ManyRuns) else options.devices or profile.gpus or 1
     if profile.gpus and devices > profile.gpus:
         raise UserError(
             f"--devices {devices} needs as many GPUs on a node: raise --gpus from {profile.gpus}."
         )
-    if isinstance(options, ManyRuns):
-        for sample in options.samples():
-            plan(sample, ranks=sample.devices)
-        return options
-    return plan(dataclasses.replace(options, devices=devices), ranks=devices * (profile.nodes or 1)).config
+    from embryo_dist.training.plan import plan
+
+    if not isinstance(options, ManyRuns):
+        ranks = devices * (profile.nodes or 1)
+        return plan(dataclasses.replace(options, devices=devices), ranks=ranks).config
+    from embryo_dist.tune.start import check_extra
+    from embryo_dist.tune.study import check_study
+    from embryo_dist.tune.sweep import check_sweep
+
+    if not profile.container:  # An image has packages of its own.
+        check_extra()
+    if isinstance(options, SweepConfig):
+        check_sweep(options)
+    elif isinstance(options, StudyConfig):
+        check_study(options)
+    return options
 
 
 def _check_inputs(options: Any) -> None:

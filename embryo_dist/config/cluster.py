@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from embryo_dist.config.schema import POSITIONAL, flag, from_values, read_yaml, record
+from embryo_dist.config.schema import POSITIONAL, flag, read_yaml, record
 from embryo_dist.errors import UserError
 
 _NAME = r"[\w.,+-]+", "a name, with no space or quote"
@@ -23,7 +23,7 @@ _FORMS = {
 
 @record
 class Profile:
-    """What a job asks of a site. Whatever is left out is Slurm's own default."""
+    """What a job asks of a site. Whatever is left out, but for the CPUs, is Slurm's own default."""
 
     nodes: PositiveInt | None = None
     """How many nodes. Default: one."""
@@ -34,7 +34,7 @@ class Profile:
     cpus: PositiveInt | None = None
     """CPUs on each node."""
     cpus_per_gpu: PositiveInt | None = None
-    """CPUs for each GPU, where --cpus is not given."""
+    """CPUs for each GPU, where --cpus is not given. Default: two."""
     memory: str | None = None
     """Memory on each node, as in 64G."""
     partition: str | None = None
@@ -93,7 +93,8 @@ class SubmitConfig(Profile):
     def profile(self) -> Profile:
         flags = {field.name: getattr(self, field.name) for field in dataclasses.fields(Profile)}
         given = {name: value for name, value in flags.items() if value is not None}
-        return from_values(Profile, (read_yaml(self.cluster) if self.cluster else {}) | given)
+        site = read_yaml(self.cluster) if self.cluster else {}
+        return Profile(**site | ({"cpus": None} if self.cpus_per_gpu else {}) | given)
 
 
 @record

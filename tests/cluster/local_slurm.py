@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes on this machine, each with two stand-in GPUs."""
+"""A real Slurm of two nodes on this machine, each with the size of a DGX and stand-in GPUs."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from embryo_dist.cluster.slurm import ENDED
 from tests.cluster.isolation import require_isolation, wait_for
 
 NODES = ("alpha", "beta")
+CPUS = 112
 
 
 def ask(*command):
@@ -101,11 +102,11 @@ def _configure(home):
         (home / node).mkdir()
         lines.append(
             f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} "
-            "CPUs=4 RealMemory=8000 Gres=gpu:2"
+            f"CPUs={CPUS} RealMemory=1000000 Gres=gpu:8"
         )
-        for index in range(2):
+        for index in range(8):
             os.mknod(home / f"{node}-gpu{index}", stat.S_IFCHR | 0o666, os.stat(os.devnull).st_rdev)
-        devices.append(f"NodeName={node} Name=gpu File={home}/{node}-gpu[0-1]")
+        devices.append(f"NodeName={node} Name=gpu File={home}/{node}-gpu[0-7]")
     lines += [
         "PartitionName=main Nodes=ALL Default=YES",
         "PartitionName=grace Nodes=ALL GraceTime=300 PreemptMode=CANCEL",

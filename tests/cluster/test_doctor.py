@@ -1,4 +1,4 @@
-import shutil
+from pathlib import Path
 
 import pytest
 
@@ -6,10 +6,17 @@ from embryo_dist import DoctorConfig, UserError, doctor
 
 
 @pytest.fixture(autouse=True)
-def _without_slurm(monkeypatch):
-    """A Slurm client with no configuration would ask DNS for one."""
-    which = shutil.which
-    monkeypatch.setattr(shutil, "which", lambda name, **how: None if name == "sbatch" else which(name, **how))
+def _unconfigured_slurm(monkeypatch, tmp_path):
+    """Stand-ins for Slurm's commands, which leave a mark when run, on a machine with no slurm.conf."""
+    (programs := tmp_path / "bin").mkdir()
+    for name in ("sbatch", "sinfo"):
+        (programs / name).write_text('#!/bin/sh\ntouch "$0.ran"; echo main')
+        (programs / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(programs), prepend=":")
+    for name in ("SLURM_CONF", "SLURM_CONF_SERVER"):
+        monkeypatch.delenv(name, raising=False)
+    is_file = Path.is_file
+    monkeypatch.setattr(Path, "is_file", lambda path: path.name != "slurm.conf" and is_file(path))
 
 
 def test_a_working_node_passes_after_a_real_collective(monkeypatch, tmp_path, capfd):
@@ -23,12 +30,16 @@ def test_a_working_node_passes_after_a_real_collective(monkeypatch, tmp_path, ca
     printed = capfd.readouterr()
     assert (len(printed.out.splitlines()), printed.err) == (len(found), "")
     assert "0" * 40 not in printed.out
+    assert not list(tmp_path.glob("bin/*.ran"))  # It would have asked DNS for a controller.
 
 
 def test_a_broken_network_fails_with_its_mend(monkeypatch, capfd):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
+    monkeypatch.setenv("SLURM_CONF", "slurm.conf")
     with pytest.raises(UserError, match="mended: collective"):
         doctor(DoctorConfig(devices=1))
-    (line,) = (line for line in capfd.readouterr().out.splitlines() if line.startswith("FAIL"))
+    printed = capfd.readouterr().out
+    assert "partitions main" in printed
+    (line,) = (line for line in printed.splitlines() if line.startswith("FAIL"))
     assert "nowhere0" in line
     assert "GLOO_SOCKET_IFNAME" in line

@@ -7,17 +7,19 @@ import yaml
 
 from embryo_dist.cluster import slurm
 from embryo_dist.cluster.script import job_script
-from embryo_dist.config.cluster import Profile
+from embryo_dist.config.cluster import Profile, SubmitConfig
+from embryo_dist.config.schema import RECIPES
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
 from tests.cluster.isolation import wait_for
-from tests.cluster.local_slurm import ask, job_field, running_slurm, wait_for_end
+from tests.cluster.local_slurm import CPUS, ask, job_field, running_slurm, wait_for_end
 
 AWKWARD = """it's a "run" $(touch here) `id` #1 100%j é"""
 
 STAND_IN = """#!/bin/bash
 out=$(dirname "$(dirname "${@: -1}")")
 echo "node $NODE_RANK of $NNODES meets at $MASTER_ADDR:$MASTER_PORT with GPUs $CUDA_VISIBLE_DEVICES and $NOTE"
+echo "CPUs $SLURM_CPUS_ON_NODE, rank ${RANK-none} of ${WORLD_SIZE-none}, local ${LOCAL_RANK-none}"
 [[ -n $STATUS ]] && exit $STATUS
 [[ -n $SLURM_RESTART_COUNT ]] && exit 0
 # The first node is slow to save, and must be given the time.
@@ -88,7 +90,7 @@ def test_a_signalled_job_saves_and_requeues_and_a_cancelled_one_only_saves(start
 
 @pytest.mark.parametrize("partition", ["main", "grace"])
 def test_a_preempted_job_saves_and_runs_again(start, partition):
-    job, out, _ = start(nodes=2, cpus=4, partition=partition)
+    job, out, _ = start(nodes=2, cpus=CPUS, partition=partition)
     wait_until_running(out, 2)
     ask("sbatch", "--partition=urgent", "--cpus-per-task=4", "--output=/dev/null", "--wrap=true")
     assert wait_for_end(job) == "COMPLETED"
@@ -111,6 +113,32 @@ def test_a_failure_is_passed_on_and_not_requeued(start):
     assert failure.value.exit_status == 3
     assert job_field(job, "RestartCnt") == "0"
     assert "with GPUs  and" in log.read_text()
+
+
+def test_neither_the_shell_nor_an_outer_job_overrides_the_request(start, monkeypatch):
+    outer = {"SLURM_JOB_ID": "999", "SLURM_MEM_PER_CPU": "100", "SLURM_CPU_BIND": "quiet,mask_cpu:0x8000000"}
+    for name, value in (outer | {"SBATCH_PARTITION": "urgent", "SBATCH_TIMELIMIT": "7"}).items():
+        monkeypatch.setenv(name, value)
+    job, _, log = start(partition="main", time="60", memory="1G", environment={"STATUS": 0})
+    assert wait_for_end(job) == "COMPLETED", log.read_text()
+    assert (job_field(job, "Partition"), job_field(job, "TimeLimit")) == ("main", "1:00:00")
+
+
+def test_the_command_gets_cpus_for_each_gpu_and_is_not_taken_for_a_rank(start):
+    enroot = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1}
+    job, _, log = start(gpus=3, environment={"STATUS": 0, **enroot})
+    assert wait_for_end(job) == "COMPLETED"
+    assert "with GPUs 0,1,2 " in log.read_text()
+    assert "CPUs 6, rank none of none, local none" in log.read_text()
+
+
+def test_slurm_accepts_every_shipped_profile(tmp_path):
+    for file in (RECIPES / "cluster").glob("*.yaml"):
+        script = job_script(
+            "train", TrainConfig(data="a", out=tmp_path), SubmitConfig(cluster=file).profile()
+        )
+        slurm.ask("sbatch", "--test-only", script=script)
+    assert file
 
 
 def test_what_slurm_refuses_is_one_sentence(start):

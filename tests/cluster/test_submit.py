@@ -59,6 +59,9 @@ def test_flags_override_the_profile_and_no_profile_asks_for_nothing(command):
         "--exclusive",
     ):
         assert f"#SBATCH {line}\n" in script
+    assert "--cpus-per-task=3\n" in dry_run(
+        command, cluster=ROOT / "cluster/workstation.yaml", cpus_per_gpu=3
+    )
     for options in ({}, {"gpus": 0}):
         assert not re.search("--(gres|mem|time|partition|cpus)", dry_run(command, **options))
 
@@ -85,13 +88,16 @@ def test_a_queued_sweep_is_the_sweep_that_was_typed(command, tmp_path):
     [("/images/a b.sif", "apptainer exec --nv"), ("/images/a.sqsh", "--container-image=")],
 )
 def test_a_container_sees_the_shards_and_the_run(image, wanted, command, blob_shards, tmp_path):
-    script = dry_run(command, container=image, gpus=1, modules=["cuda/12", "a b"])
+    script = dry_run(
+        [*command, "--wandb-group", "/no-folder"], container=image, gpus=1, modules=["cuda/12", "a b"]
+    )
     assert wanted in script
     assert "module load cuda/12 'a b'" in script
     mounts = next(
         word for word in shlex.split(script, comments=True) if re.match("--(bind|container-mounts)=", word)
     )
     assert {str(blob_shards), str(tmp_path / "run")} <= set(re.split("[=,:]", mounts))
+    assert "/" not in re.split("[=,:]", mounts)
 
 
 @pytest.mark.parametrize(
