@@ -60,7 +60,7 @@ def measure(
 
     at_once = IMAGES_AT_ONCE[device.type]
     with (
-        Progress("comparing", len(rows)) as progress,
+        Progress("perturbing images", len(rows) * len(perturbations)) as progress,
         torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
     ):
         for start in range(0, len(rows), at_once):
@@ -84,7 +84,7 @@ def measure(
                     change(before, model(perturbed)) for model, before in zip(models, logits, strict=True)
                 ]
                 changes[index, batch] = torch.stack(moved, 1)
-            progress.advance(len(images))
+                progress.advance(len(images))
 
     samples = shards.samples.iloc[rows][["key", "embryo", "patient"]]
     change_table = pd.concat(

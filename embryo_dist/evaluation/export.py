@@ -20,7 +20,7 @@ from embryo_dist.errors import UserError
 from embryo_dist.evaluation.ensemble import open_model
 from embryo_dist.evaluation.features import over_symmetries
 from embryo_dist.evaluation.words import framing
-from embryo_dist.files import atomic, write_text
+from embryo_dist.files import atomic, make_folder, write_text
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card, Model
 from embryo_dist.terminal import say
@@ -46,7 +46,7 @@ def export(config: ExportConfig) -> Path:
     import onnxruntime
 
     model = open_model(config.run)
-    config.out.mkdir(parents=True, exist_ok=True)
+    make_folder(config.out)
     say(f"Converting {model.card.backbone}, and checking it in ONNX Runtime.")
     scorer, stored = _Scorer(model).eval(), model.card.preprocessing
     shape = (3, stored.size, stored.size, stored.channels)

@@ -1,7 +1,6 @@
 """`predict`: score raw frames as the models' own shards were made, and rank each cycle's embryos."""
 
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -19,11 +18,11 @@ from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.distributed.world import alone
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.ensemble import combine, open_model, stages
-from embryo_dist.evaluation.features import IMAGES_AT_ONCE, over_symmetries
+from embryo_dist.evaluation.features import over_symmetries, samples_at_once
 from embryo_dist.evaluation.gradcam import grad_cam, overlay, visible
 from embryo_dist.evaluation.scores import Floats, call, cycles, logits
 from embryo_dist.evaluation.words import counted, sample_noun
-from embryo_dist.files import atomic
+from embryo_dist.files import atomic, make_folder
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card, Model
 from embryo_dist.shards.cropping import EMPTY_WELL
@@ -97,9 +96,7 @@ def _check_out(config: PredictConfig) -> None:
     if config.gradcam and config.gradcam.resolve() == frames.resolve():
         raise UserError(f"Pictures in {frames} could overwrite its frames: choose another --gradcam.")
     for folder in filter(None, (config.out.parent, config.gradcam)):
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise UserError(f"You cannot write in {folder}: choose another place.")
+        make_folder(folder)
 
 
 def _preprocessing(card: Card) -> Preprocessing:
@@ -115,7 +112,7 @@ def _score(
 ) -> dict[Model, dict[str, Floats]]:
     """Each model's probabilities for each embryo. Everyone met, scored or not, is added to `met`."""
     scores: dict[Model, dict[str, Floats]] = {model: {} for model in models}
-    at_once = IMAGES_AT_ONCE[alone().device.type] // 8
+    at_once = samples_at_once(alone().device, preprocessing.size, views=8)
     stream = read_samples(config, preprocessing)
     while batch := list(itertools.islice(stream, at_once)):
         for item in batch:
