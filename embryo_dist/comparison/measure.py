@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from embryo_dist.comparison.perturbations import Perturbation
 from embryo_dist.comparison.sensitivity import change
 from embryo_dist.comparison.svcca import LayerPair
+from embryo_dist.evaluation.features import samples_at_once
 from embryo_dist.evaluation.layers import as_map
 from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Shards
 from embryo_dist.terminal import Progress
 
-IMAGES_AT_ONCE = {"cpu": 16, "cuda": 64}
 RANDOM_SEED = 2**31 - 1  # No run's --seed: the random network must not be the one that a model started from.
 
 Layer = tuple[str, Tensor]
@@ -58,7 +58,7 @@ def measure(
     changes = torch.empty(len(perturbations), len(rows), 2, dtype=torch.float64)
     probabilities = torch.empty(len(rows), 2, len(models[0].card.classes))
 
-    at_once = IMAGES_AT_ONCE[device.type]
+    at_once = samples_at_once(device, shards.shape[0], views=2)  # Fewer, as their layers are kept.
     with (
         Progress("perturbing images", len(rows) * len(perturbations)) as progress,
         torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
