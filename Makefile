@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-slow test-gpu benchmark
+.PHONY: install demo lint test test-slow test-gpu benchmark docs
 
 install: .venv/installed
 
@@ -29,4 +29,7 @@ test-gpu: install
 	$(BIN)/pytest -m gpu
 
 benchmark: install
-	$(BIN)/python benchmarks/train.py
+	$(BIN)/python -m benchmarks.train
+
+docs: install
+	$(BIN)/python docs/reference.py

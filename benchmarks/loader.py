@@ -1,6 +1,6 @@
 """What streaming costs the host: views for each second of one core, beside the stock loader.
 
-python benchmarks/loader.py
+python -m benchmarks.loader
 """
 
 import itertools
@@ -11,11 +11,10 @@ from pathlib import Path
 
 import cv2
 import psutil
-import stock
 import torch
-import webdataset
-from workload import prepare
 
+from benchmarks import stock
+from benchmarks.workload import prepare
 from embryo_dist.distributed.world import World
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.shards.task import choose_task
@@ -43,9 +42,7 @@ def main(folder: Path) -> None:
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
     print("\n| | views a CPU-second | growth of memory, MiB |\n|---|---|---|")
-    tars = sorted(map(str, folder.glob("stock-*.tar")))
-    stream = webdataset.WebDataset(tars, resampled=True, shardshuffle=False).shuffle(200).map(stock.views)
-    show("stock", iter(torch.utils.data.DataLoader(stream, BATCH)), 64)
+    show("stock", iter(stock.loader(folder, stock.Options(batch=BATCH, workers=0))), 64)
 
     task, world = choose_task(open_shards(folder / "shards"), None, None, None), World(torch.device("cpu"))
     rows, schedule = task.rows("train"), Schedule(SAMPLES, BATCH, BATCH, 100, 0, world)

@@ -1,6 +1,7 @@
 """Train as a sweep's worker does, one trial after another in one process, and time each from outside.
 
-python benchmarks/ours.py FOLDER '[{"batch_size": 16, "timed": 6}, ...]'
+python -m benchmarks.ours FOLDER '[{"batch_size": 16, "timed": 6}, ...]'
+python -m benchmarks.ours FOLDER '{"epochs": 200}'    # not a list: one whole job
 """
 
 import itertools
@@ -16,7 +17,7 @@ import psutil
 
 from embryo_dist import TrainConfig
 from embryo_dist.runs import Run
-from embryo_dist.training.train import epochs
+from embryo_dist.training.train import best_score, epochs, train
 
 # The weights' values do not change the speed, and a GPU node may have no network.
 USUAL = {"pretrained": False, "lr": 1e-5, "wandb": "disabled", "devices": 1, "patience": 1000}
@@ -27,6 +28,7 @@ def trial(folder: Path, options: dict, began: float) -> dict:
         timed = options.pop("timed", None)  # The job stays long, so that it makes a long job's choices.
         with closing(epochs(TrainConfig(data=folder / "shards", out=out, **USUAL | options))) as validations:
             ends = [time.time() for _ in itertools.islice(validations, timed)]
+        score = best_score(Run(Path(out)))
         lines = [line for line in Run(Path(out)).metrics() if "loss" in line and line["epoch"] <= len(ends)]
     # An epoch's speed: its steps over the time that its lines account for, which leaves out validation.
     steps, seconds = [0] * len(ends), [0.0] * len(ends)
@@ -37,15 +39,25 @@ def trial(folder: Path, options: dict, began: float) -> dict:
     return {
         "speeds": [count / taken for count, taken in zip(steps, seconds, strict=True)][1:],
         "setup": ends[0] - began - epoch,
-        "epoch": epoch,
+        "score": score,
         "seconds": time.time() - began,
         "memory": lines[-1].get("gpu_memory_gib"),
     }
 
 
-if __name__ == "__main__":
-    trials = [
-        trial(Path(sys.argv[1]), options, time.time() if number else psutil.Process().create_time())
-        for number, options in enumerate(json.loads(sys.argv[2]))
+def trials(folder: Path, each: list[dict]) -> dict:
+    found = [
+        trial(folder, options, time.time() if number else psutil.Process().create_time())
+        for number, options in enumerate(each)
     ]
-    print(json.dumps({**trials[0], "trials": trials}))
+    return {**found[0], "trials": found}
+
+
+def job(folder: Path, options: dict) -> dict:
+    with tempfile.TemporaryDirectory() as out:
+        return train(TrainConfig(data=folder / "shards", out=out, **USUAL | options))
+
+
+if __name__ == "__main__":
+    given = json.loads(sys.argv[2])
+    print(json.dumps((trials if isinstance(given, list) else job)(Path(sys.argv[1]), given)))

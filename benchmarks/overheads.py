@@ -1,6 +1,6 @@
 """On CPU: the memory of the loss at a very large batch, and the time to save a ResNet-50's checkpoint.
 
-python benchmarks/overheads.py
+python -m benchmarks.overheads
 """
 
 import resource

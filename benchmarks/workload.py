@@ -14,7 +14,7 @@ import pandas as pd
 
 from embryo_dist import BuildConfig, build_shards
 
-ENVIRONMENT = dict(os.environ)  # As it is before our training code sets anything.
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # Our training code sets it, and the stock stack must not inherit it.
 PAPER = {"train": 2306, "val": 256, "test": 452}
 
 
@@ -35,20 +35,22 @@ def prepare(folder: Path, counts: dict[str, int], size: int = 224) -> None:
     labels.assign(embryo=labels.index, viability=labels.index % 2).to_csv(folder / "labels.csv", index=False)
     with ThreadPoolExecutor() as threads:
         pngs = list(threads.map(draw, labels.index))
-    with webdataset.ShardWriter(str(folder / "stock-%04d.tar"), maxcount=80, verbose=0) as tars:
-        for number in range(counts["train"]):
-            tars.write({"__key__": str(number), "png": pngs[number], "cls": number % 2})
+    for split, members in labels.groupby("split"):
+        with webdataset.ShardWriter(str(folder / f"stock-{split}-%04d.tar"), maxcount=80, verbose=0) as tars:
+            for number in members.index:
+                tars.write({"__key__": str(number), "png": pngs[number], "cls": number % 2})
     source = {"images": folder / "images", "labels": folder / "labels.csv", "group_by": "embryo"}
     build_shards(BuildConfig(**source, crop="none", size=size, synthetic=True, out=folder / "shards"))
 
 
-def measure(script: str, *arguments: object, cache: Path | None = None, cores: int | None = None) -> dict:
-    """Run a script of this folder and return the JSON on its last line. Its compile caches start cold."""
+def measure(stack: str, folder: Path, options: object, cache: Path | None = None, cores: int | None = None):
+    """Run `ours` or `stock`, and return the JSON on its last line. Its compile caches start cold."""
     with tempfile.TemporaryDirectory() as cold:
         caches = {name: f"{cache or cold}/{name}" for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+        environment = {name: value for name, value in os.environ.items() if name != HUGE_PAGES}
         pinned = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))]
-        command = [*pinned, sys.executable, str(Path(__file__).with_name(script)), *map(str, arguments)]
+        command = [*pinned, sys.executable, "-m", f"benchmarks.{stack}", folder, json.dumps(options)]
         done = subprocess.run(
-            command, env=ENVIRONMENT | caches, stdout=subprocess.PIPE, text=True, check=True
+            command, env=environment | caches, stdout=subprocess.PIPE, text=True, check=True
         )
     return json.loads(done.stdout.splitlines()[-1])

@@ -10,6 +10,7 @@ from .config.evaluation import EvaluateConfig as EvaluateConfig
 from .config.evaluation import ExportConfig as ExportConfig
 from .config.evaluation import PredictConfig as PredictConfig
 from .config.recipes import RecipesConfig as RecipesConfig
+from .config.schema import read_yaml as read_yaml
 from .config.shards import BuildConfig as BuildConfig
 from .config.shards import VerifyConfig as VerifyConfig
 from .config.tracking import DashboardConfig as DashboardConfig

@@ -1,5 +1,3 @@
-import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +50,13 @@ def test_flags_override_the_file_wherever_they_stand(tmp_path, monkeypatch):
         ("train --data S --out R --head mpl", "", "'mlp', 'kmeans' or 'rff'"),
         ("train --config c.yaml", "epocs: 3", "did you mean epochs?"),
         ("train --config c.yaml", "epochs: [3", "not valid YAML"),
+        ("train --data S --out R --gpus 2", "", "an option of submit"),
+        ("sweep --config tune/paya.yaml", "", "an option of study"),
+        ("submit train --data S", "", "put `--` before"),
+        ("sweep --config tune/jiont.yaml", "", "did you mean tune/joint.yaml?"),
+        ("export --out R", "", "export needs RUN"),
+        ("export A B --out R", "", "no place for 'B'"),
+        ("recipes --out c.yaml/inside", "", "c.yaml is a file"),
         ("train --config missing.yaml", "", "missing.yaml: No such file"),
     ],
 )
@@ -68,14 +73,22 @@ def test_shipped_recipes_are_found_from_any_folder(tmp_path, monkeypatch):
     assert read_yaml(Path("tune/joint.yaml")) == read_yaml(ROOT / "tune" / "joint.yaml")
 
 
+def test_recipes_are_copied_out_and_never_over_an_edit(tmp_path):
+    assert main(["recipes", "--out", str(tmp_path)]) == 0
+    shipped = [
+        file.relative_to(ROOT) for name in ("cluster", "shards", "tune") for file in (ROOT / name).iterdir()
+    ]
+    assert all((tmp_path / file).read_bytes() == (ROOT / file).read_bytes() for file in shipped)
+    (tmp_path / "tune/joint.yaml").write_text("trials: 3")
+    (tmp_path / "tune/head.yaml").unlink()
+    assert embryo_dist.copy_recipes(embryo_dist.RecipesConfig(out=tmp_path)) == [tmp_path / "tune/head.yaml"]
+    assert (tmp_path / "tune/joint.yaml").read_text() == "trials: 3"
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+    ("options", "message"),
+    [({"dta": "S"}, "did you mean data"), ({"data": "S", "temperature": 0}, "greater than 0")],
 )
-def test_a_page_shows_real_commands_and_links(page):
-    text = (ROOT / page).read_text()
-    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
-        for words in (shlex.split(line, comments=True) for line in block.replace("\\\n", " ").splitlines()):
-            if words[:1] == ["embryo-dist"] and not any(re.search(r"best\.yaml|^my", word) for word in words):
-                parse(words[1:])
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-        assert (ROOT / page).parent.joinpath(target).exists()
+def test_python_gets_the_same_sentences(options, message):
+    with pytest.raises(embryo_dist.UserError, match=message):
+        embryo_dist.TrainConfig(out="R", **options)

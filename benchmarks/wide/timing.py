@@ -9,8 +9,10 @@ from dataclasses import dataclass
 _CLOCKED = """
 import sys, time, embryo_dist
 from embryo_dist.config.commands import COMMANDS, parse
+from embryo_dist.importing import for_good
 name, options = parse(sys.argv[1:])
-function = getattr(embryo_dist, COMMANDS[name].function)
+with for_good():
+    function = getattr(embryo_dist, COMMANDS[name].function)
 began = time.perf_counter()
 function(options)
 print(time.perf_counter() - began)

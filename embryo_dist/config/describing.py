@@ -27,10 +27,11 @@ class Option:
 
 
 def describe(options: type) -> list[Option]:
-    """A class's own options come before those that it inherits."""
+    """Those that are needed come first, and then a class's own before those that it inherits."""
     fields = {field.name: field for field in dataclasses.fields(options)}
     hints = typing.get_type_hints(options, include_extras=True)
-    return [_option(fields[name], hints[name], text) for name, text in _docstrings(options).items()]
+    found = [_option(fields[name], hints[name], text) for name, text in _docstrings(options).items()]
+    return sorted(found, key=lambda option: (option.form != "positional", not option.required))
 
 
 def _option(field: dataclasses.Field[Any], hint: Any, text: str) -> Option:
@@ -61,7 +62,7 @@ def _docstrings(options: type) -> dict[str, str]:
 
 
 def _alternatives(hint: Any) -> Iterator[Any]:
-    """The types that a hint allows, with unions and annotations taken apart."""
+    """The types that a hint allows, with unions, annotations and tuples taken apart."""
     if typing.get_origin(hint) is typing.Annotated:
         yield from _alternatives(typing.get_args(hint)[0])
     elif typing.get_origin(hint) in (typing.Union, types.UnionType):
@@ -69,3 +70,5 @@ def _alternatives(hint: Any) -> Iterator[Any]:
             yield from _alternatives(member)
     else:
         yield hint
+        if typing.get_origin(hint) is tuple:
+            yield from _alternatives(typing.get_args(hint)[0])

@@ -5,7 +5,7 @@ import difflib
 import functools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
@@ -17,6 +17,9 @@ from embryo_dist.errors import UserError
 T = TypeVar("T")
 
 RECIPES = Path(__file__).parents[1] / "recipes"
+RECIPE_FOLDERS = ("cluster", "shards", "tune")
+
+CHOICES_SHOWN = 50
 
 POSITIONAL = "positional"
 """In `Annotated[...]`: the command line gives this field without a flag."""
@@ -59,12 +62,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def nearest(word: str, known: Iterable[str], spelt: Callable[[str], str] = str) -> str:
     """The end of a sentence about an unknown `word`: the likely meaning, or else the choices."""
     choices = sorted(known)
     if match := difflib.get_close_matches(word.lower(), choices, n=1):
-        return f"did you mean {match[0]}?"
-    return f"choose from {', '.join(choices)}."
+        return f"did you mean {spelt(match[0])}?"
+    more = ", and others" * (len(choices) > CHOICES_SHOWN)
+    return f"choose from {', '.join(map(spelt, choices[:CHOICES_SHOWN]))}{more}."
 
 
 def _explain(invalid: pydantic.ValidationError, known: list[str]) -> str:
@@ -116,14 +120,18 @@ for _tag in ("int", "bool"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_written)
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path | str) -> dict[str, Any]:
     """The options in a file, whose keys may be spelt as the flags are (`batch-size`).
 
     Where `tune/joint.yaml`, say, is not a file, it names the recipe of that name that ships with us.
     """
-    shipped = Path(*path.parts[-2:])
-    if not path.exists() and path.absolute() == shipped.absolute() and (RECIPES / shipped).is_file():
-        path = RECIPES / shipped
+    path = Path(path)
+    name = Path(*path.parts[-2:])
+    if not path.exists() and path.absolute() == name.absolute() and name.parent.name in RECIPE_FOLDERS:
+        if not (RECIPES / name).is_file():
+            shipped = [f"{name.parent}/{file.name}" for file in (RECIPES / name.parent).glob("*.yaml")]
+            raise UserError(f"{path} is neither a file nor a shipped recipe: {nearest(str(name), shipped)}")
+        path = RECIPES / name
     try:
         values = yaml.load(path.read_bytes(), _Loader) or {}
     except yaml.YAMLError as error:

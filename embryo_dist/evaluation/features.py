@@ -15,7 +15,12 @@ from embryo_dist.terminal import Progress
 Reader = Callable[[NDArray[np.int64]], Tensor | NDArray[np.uint8]]
 """Gives the stored pixels of some rows, as `Shards.read` does."""
 
-IMAGES_AT_ONCE = {"cpu": 16, "cuda": 128}
+PIXELS_AT_ONCE = {"cpu": 16 * 224**2, "cuda": 128 * 224**2}
+
+
+def samples_at_once(device: torch.device, size: int, views: int) -> int:
+    """How many samples of this side to score together, with so many views of each."""
+    return max(PIXELS_AT_ONCE[device.type] // (views * max(size, 32) ** 2), 1)
 
 
 def over_symmetries(network: nn.Module, images: Tensor) -> Tensor:
@@ -40,7 +45,7 @@ def features(
     Scores that users see come from `symmetric` features in full fp32, so that they repeat on any device.
     """
     mine = rows[world.share(len(rows))]
-    at_once = IMAGES_AT_ONCE[world.device.type] // (8 if symmetric else 1)
+    at_once = samples_at_once(world.device, encoder.size, 8 if symmetric else 1)
     found = torch.empty(len(mine), encoder.width, device=world.device)
     with (
         Progress("scoring", len(mine)) as progress,

@@ -23,7 +23,7 @@ class Encoder(nn.Module):
 
     def __init__(self, backbone: str, channels: int, size: int, weights: Path | None = None) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.backbone, self.size = backbone, size
         self.net = _network(backbone, channels, size, weights)
         self.width: int = self.net.head_hidden_size  # Not num_features: VGG16's dense layers widen them.
         self.block_ends: list[str] = [f"net.{level['module']}" for level in self.net.feature_info]

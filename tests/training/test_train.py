@@ -1,6 +1,7 @@
 """`train` as a user meets it."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -62,6 +63,16 @@ def test_a_finished_run_is_left_alone_and_another_is_refused(trained, tmp_path, 
         train(replace(trained, temperature=0.2))
     with pytest.raises(UserError, match="other shards"):
         train(replace(trained, data=packing.blobs(tmp_path, (40, 24, 24))))
+
+
+def test_a_run_is_refused_once_its_ancestor_has_other_patients(trained, tmp_path):
+    config = replace(trained, init=shutil.copytree(trained.out, tmp_path / "ancestor"), out=tmp_path / "run")
+    next(epochs(config))
+    plan(config)
+    with Run(config.init).patients_file.open("a") as file:
+        file.write("another,train\n")
+    with pytest.raises(UserError, match="other patients"):
+        plan(config)
 
 
 def test_the_first_stage_stops_early_and_never_opens_the_test_split(blob_shards, tmp_path, monkeypatch):

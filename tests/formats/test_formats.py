@@ -1,0 +1,66 @@
+"""Synthetic files that format 1 stored must open, whole, in every release. Never write them again."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from embryo_dist import TrainConfig, VerifyConfig, train, verify_shards
+from embryo_dist.evaluation.features import over_symmetries
+from embryo_dist.models.encoder import as_images
+from embryo_dist.models.saved import load_model
+from embryo_dist.runs import Run
+from embryo_dist.shards.detector import load_detector
+from embryo_dist.shards.reading import open_shards
+from embryo_dist.tables import read_table
+from embryo_dist.training import checkpoint
+
+STORED = Path(__file__).with_name("1")
+RECIPE = {"method": "ce", "backbone": "test_efficientnet", "pretrained": False, "unfreeze": 2, "epochs": 3}
+
+
+def test_shards_are_whole():
+    shards = verify_shards(VerifyConfig(shards=STORED / "shards"))
+    assert shards.samples["split"].value_counts().to_dict() == {"train": 42, "val": 12, "test": 13}
+    assert shards.manifest.labels["viability"] == ("nonviable", "viable")
+    assert shards.manifest.preprocessing.planes == (-15, 0, 15)
+    assert hashlib.sha256(shards.read(np.arange(67))).hexdigest().startswith("991fac7da074f44c")
+
+
+def test_a_model_gives_the_scores_that_it_gave():
+    shards, model = open_shards(STORED / "shards"), load_model(STORED / "model.safetensors")
+    expected = read_table(STORED / "predictions.csv")
+    rows = shards.samples.reset_index().set_index("embryo")["index"][expected["embryo"]]
+    scores = over_symmetries(model, as_images(torch.from_numpy(shards.read(rows)))).softmax(1)[:, -1]
+    assert scores.tolist() == pytest.approx(list(expected["score"].astype(float)), abs=1e-3)
+    assert (model.card.task, model.card.hpi, model.card.classes[-1]) == ("viability", 115, "viable")
+    assert model.card.preprocessing == shards.manifest.preprocessing
+
+
+def test_a_checkpoint_resumes_to_the_model_that_it_led_to(tmp_path, capsys):
+    shutil.copytree(STORED / "checkpoints", Run(tmp_path).checkpoints)
+    saved = checkpoint.load_newest(Run(tmp_path).checkpoints)
+    (file,) = (STORED / "checkpoints").iterdir()
+    assert sum(map(len, (saved.weights, saved.moments, saved.best))) == len(safetensors.torch.load_file(file))
+
+    usual = {"batch_size": 8, "precision": "fp32", "wandb": "disabled"}
+    train(TrainConfig(data=STORED / "shards", out=tmp_path, **RECIPE, **usual))
+    assert "resuming from step 9" in capsys.readouterr().out
+    found, expected = (load_model(folder / "model.safetensors").state_dict() for folder in (tmp_path, STORED))
+    kernels = [name for name, tensor in expected.items() if tensor.ndim == 4]
+    missed, moved = (
+        torch.cat([(other[name] - expected[name]).flatten() for name in kernels]).norm()
+        for other in (found, saved.weights)
+    )
+    assert missed < 0.05 * moved
+
+
+def test_a_detector_finds_what_it_found():
+    frame = cv2.imread(str(STORED / "frame.jpg"), cv2.IMREAD_GRAYSCALE)
+    found = load_detector(STORED / "detector.safetensors")(frame)
+    assert (found.x, found.y, found.diameter) == pytest.approx((141.04, 119.20, 110.47), abs=0.1)
