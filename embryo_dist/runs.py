@@ -59,6 +59,15 @@ class Run:
         """Written last: a run that has it is done."""
         return self.folder / "results.json"
 
+    def check_free(self) -> None:
+        """Refuse a folder in which a run would write over files that no run made."""
+        if self.fingerprint_file.exists():
+            return
+        files = self.config_file, self.patients_file, self.metrics_file, self.validation_file
+        for file in (*files, self.model_file, self.predictions_file, self.report_file, self.results_file):
+            if file.exists():
+                raise UserError(f"{file} exists, and `train` did not make it: choose another --out.")
+
     def config(self) -> TrainConfig:
         return TrainConfig(**read_yaml(self.config_file))
 

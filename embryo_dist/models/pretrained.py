@@ -43,6 +43,8 @@ def _download(name: str) -> Path:
     hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     hub.logging.set_verbosity_error()
     try:
+        # With no network this fails at once, where the download would go on trying for half a minute.
+        hub.get_hf_file_metadata(hub.hf_hub_url(repository, f"model{SUFFIX}"))
         return Path(hub.hf_hub_download(repository, f"model{SUFFIX}"))
     except Exception as error:
         raise UserError(

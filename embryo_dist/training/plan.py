@@ -59,7 +59,8 @@ class Plan:
 
 def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     """Check `config` for a job of so many `ranks` (default: this machine's), and fetch its weights."""
-    ranks = ranks or count_ranks(config.devices)
+    ranks, run = ranks or count_ranks(config.devices), Run(config.out)
+    run.check_free()
     shards, task = _data(config)
     rows = (
         np.flatnonzero(shards.samples["split"] == "train")
@@ -71,7 +72,6 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     _check_options(config, shards)
     backbone, weights = _backbone(config, shards)
 
-    run = Run(config.out)
     earlier_batch = run.config().batch_size if run.config_file.exists() else None
     batch_size = min(config.batch_size or earlier_batch or BATCH_A_DEVICE * ranks, len(rows))
     epochs = config.epochs or (20 if config.method == "ce" else 200)
@@ -157,7 +157,7 @@ def check_unchanged(job: Plan) -> None:
                 f"{run.folder} holds a run with {flag(name)} {getattr(earlier, name)}, not "
                 f"{getattr(config, name)}: repeat its options, or choose another --out."
             )
-    if run.fingerprint_file.exists() and run.fingerprint_file.read_text().strip() != job.shards.fingerprint:
+    if run.fingerprint_file.read_text().strip() != job.shards.fingerprint:
         raise UserError(f"{run.folder} holds a run on other shards: name those, or choose another --out.")
     if (
         run.patients_file.exists()

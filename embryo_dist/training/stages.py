@@ -75,8 +75,8 @@ def begun(job: Plan, world: World) -> Iterator[Probe]:
 
 def _record(job: Plan) -> None:
     run = Run(job.config.out)
+    write_text(run.fingerprint_file, job.shards.fingerprint + "\n")  # First: it marks the folder as a run.
     write_table(job.patients, run.patients_file)
-    write_text(run.fingerprint_file, job.shards.fingerprint + "\n")
     write_text(run.config_file, to_yaml(job.config))
     run.metrics_file.touch()
 

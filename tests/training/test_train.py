@@ -65,6 +65,21 @@ def test_a_finished_run_is_left_alone_and_another_is_refused(trained, tmp_path, 
         train(replace(trained, data=packing.blobs(tmp_path, (40, 24, 24))))
 
 
+@pytest.mark.parametrize("name", ["patients.csv", "config.yaml", "results.json"])
+def test_a_users_own_file_is_never_written_over(name, blob_shards, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=f"{name} exists, and `train` did not make it"):
+        train(tiny(blob_shards, tmp_path))
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+
+
+def test_with_no_network_the_weights_are_asked_for_as_a_file(blob_shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(UserError, match=r"save it as resnet50\.tv_in1k\.safetensors"):
+        plan(tiny(blob_shards, tmp_path / "run", backbone=None))
+
+
 def test_a_run_is_refused_once_its_ancestor_has_other_patients(trained, tmp_path):
     config = replace(trained, init=shutil.copytree(trained.out, tmp_path / "ancestor"), out=tmp_path / "run")
     next(epochs(config))
