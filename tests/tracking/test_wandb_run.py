@@ -129,6 +129,18 @@ def test_online_attempts_continue_one_run_and_make_up_for_lost_points(tmp_path, 
     assert tmp_path.name.encode() not in server.received
 
 
+@pytest.mark.slow
+def test_an_offline_run_can_be_uploaded_later(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    config = options(tmp_path)
+    track(config, 1, 3)
+    folders = [folder.relative_to(config.out) for folder in config.out.glob("wandb/offline-run-*")]
+    subprocess.run([sys.executable, "-m", "wandb", "sync", *folders], cwd=config.out, check=True)
+    (run,) = server.files
+    assert [row["loss"] for row in server.history(run)] == [1, 1 / 2, 1 / 3]
+    assert tmp_path.name.encode() not in server.received
+
+
 @pytest.mark.parametrize(("trouble", "cause"), [("no_account", "(no api key"), ("dead_network", "(")])
 def test_online_trouble_costs_one_line_and_falls_back_to_offline(tmp_path, trouble, cause, request, capfd):
     request.getfixturevalue(trouble)

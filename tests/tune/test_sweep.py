@@ -264,6 +264,14 @@ def test_trials_get_their_share_of_the_jobs_gpus(family, blob_shards, tmp_path, 
     family.assert_gone()
 
 
+def test_a_worker_reads_home_and_counts_threads_only_once_it_has_been_set_up():
+    """Ray starts it under a private HOME, where no pretrained weights are cached."""
+    code = (
+        "import sys, embryo_dist.tune.worker; sys.exit(bool({'torch', 'huggingface_hub'} & set(sys.modules)))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_an_impossible_request_fails_before_ray_starts(blob_shards, tmp_path):
     with pytest.raises(UserError, match=r"--devices 999 needs 999 .* on one node"):
         sweep(SweepConfig(**TINY, data=blob_shards, out=tmp_path / "out", devices=999))
