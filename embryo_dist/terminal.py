@@ -27,6 +27,10 @@ def say(message: str) -> None:
         _console.print(message)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def waiting(title: str) -> AbstractContextManager[object]:
     """On a terminal, a spinner for work that cannot be counted."""
     return _console.status(title) if _console.is_terminal and _speaks() else nullcontext()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from embryo_dist.comparison.perturbations import Perturbation
 from embryo_dist.comparison.sensitivity import change
 from embryo_dist.comparison.svcca import LayerPair
-from embryo_dist.evaluation.features import samples_at_once
+from embryo_dist.evaluation.features import repeatable, samples_at_once
 from embryo_dist.evaluation.layers import as_map
 from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.saved import Model
@@ -46,7 +46,7 @@ def measure(
     """Compare two models on `rows`, whose order also pairs the images of the shuffled baseline."""
     untrained = {name: _random_encoder(name, shards) for name in {model.card.backbone for model in models}}
     for network in (*models, *untrained.values()):
-        network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(device)
     a, b = (model.encoder for model in models)
     pairs = {
         "A vs B": (a, b),
@@ -61,7 +61,7 @@ def measure(
     at_once = samples_at_once(device, shards.shape[0], views=2)  # Fewer, as their layers are kept.
     with (
         Progress("perturbing images", len(rows) * len(perturbations)) as progress,
-        torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False),
+        repeatable(),
     ):
         for start in range(0, len(rows), at_once):
             batch = slice(start, start + at_once)

@@ -36,9 +36,8 @@ class DDP:
         self._network, self._optimizer = network, optimizer
         self._wrapped = network
         if dist.is_initialized():
-            with warnings.catch_warnings(
-                action="ignore", category=FutureWarning
-            ):  # Renamed after torch 2.11.
+            # `broadcast_buffers` has another name after torch 2.11.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 self._wrapped = DistributedDataParallel(
                     network, broadcast_buffers=False, gradient_as_bucket_view=True
                 )

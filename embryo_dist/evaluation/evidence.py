@@ -12,6 +12,7 @@ from embryo_dist.evaluation.features import features
 from embryo_dist.evaluation.scores import Indices, Scores, read_scores, score_rows
 from embryo_dist.models.saved import Model, load_model
 from embryo_dist.runs import Run
+from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.task import Task, refolded
 
@@ -56,5 +57,5 @@ def trained_on(run: Run, shards: Shards) -> bool:
 
 
 def tested_rows(task: Task, split: str) -> Indices:
-    splits = ("train", "val", "test") if split == "all" else (split,)
+    splits = SPLITS if split == "all" else (split,)
     return np.sort(np.concatenate([task.rows(name) for name in splits]))

@@ -1,6 +1,7 @@
 """Run an encoder over samples, each exactly once however many ranks share the work."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from embryo_dist.terminal import Progress
 Reader = Callable[[NDArray[np.int64]], Tensor | NDArray[np.uint8]]
 """Gives the stored pixels of some rows, as `Shards.read` does."""
 
+FLIPS: tuple[list[int], ...] = ([], [-1], [-2], [-2, -1])
 PIXELS_AT_ONCE = {"cpu": 16 * 224**2, "cuda": 128 * 224**2}
 
 
@@ -23,10 +25,20 @@ def samples_at_once(device: torch.device, size: int, views: int) -> int:
     return max(PIXELS_AT_ONCE[device.type] // (views * max(size, 32) ** 2), 1)
 
 
+def repeatable() -> AbstractContextManager[object]:
+    """Convolutions in full precision, by algorithms that no timing chose."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
+
+
+def symmetries(images: Tensor) -> Tensor:
+    """The 8 flips and quarter turns, [8 × n, ...]: each of FLIPS, then each again after transposing."""
+    views = [side.flip(axes) for side in (images, images.mT) for axes in FLIPS]
+    return torch.cat(views).contiguous(memory_format=torch.channels_last)
+
+
 def over_symmetries(network: nn.Module, images: Tensor) -> Tensor:
-    """The mean output over the 8 flips and quarter turns: an embryo has no way up."""
-    views = [side.flip(axes) for side in (images, images.transpose(2, 3)) for axes in ([], [2], [3], [2, 3])]
-    outputs: Tensor = network(torch.cat(views).contiguous(memory_format=torch.channels_last))
+    """The mean output over the symmetries: an embryo has no way up."""
+    outputs: Tensor = network(symmetries(images))
     return outputs.unflatten(0, (8, -1)).mean(0)
 
 
@@ -50,7 +62,7 @@ def features(
     with (
         Progress("scoring", len(mine)) as progress,
         torch.autocast(world.device.type, torch.bfloat16, enabled=bf16),
-        torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False),
+        repeatable(),
     ):
         for start in range(0, len(mine), at_once):
             images = as_images(torch.as_tensor(read(mine[start : start + at_once]), device=world.device))

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from embryo_dist.evaluation.features import FLIPS, symmetries
 from embryo_dist.evaluation.layers import as_map
 from embryo_dist.evaluation.scores import Indices
 from embryo_dist.models.encoder import as_images
@@ -14,7 +15,6 @@ from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Pixels
 
 AT_ONCE = 2
-FLIPS: tuple[list[int], ...] = ([], [-1], [-2], [-2, -1])
 
 
 def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float32]:
@@ -25,9 +25,8 @@ def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float
         batch = slice(start, start + AT_ONCE)
         images = as_images(torch.tensor(pixels[batch], device=model.encoder.mean.device))
         # The 8 views that the score averages. Their mean also undoes the shift that strided layers leave.
-        views = torch.cat([side.flip(axes) for side in (images, images.mT) for axes in FLIPS])
-        views = views.contiguous(memory_format=torch.channels_last)
-        each = _evidence(model, layer, views, np.tile(classes[batch], 8)).unflatten(0, (2, 4, -1))
+        each = _evidence(model, layer, symmetries(images), np.tile(classes[batch], 8))
+        each = each.unflatten(0, (2, len(FLIPS), -1))
         upright, transposed = torch.stack([each[:, n].flip(axes) for n, axes in enumerate(FLIPS)]).sum(0)
         heat = (upright + transposed.mT).relu()
         maps[batch] = (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).cpu().numpy()

@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from embryo_dist import __version__
-from embryo_dist.evaluation.words import cohort, counted, patient_noun, sample_noun
+from embryo_dist.evaluation.words import cohort, patient_noun, sample_noun
 from embryo_dist.files import write_text
 from embryo_dist.shards.manifest import Manifest
+from embryo_dist.terminal import counted
 
 TEMPLATES = Path(__file__).with_name("templates")
 

@@ -18,10 +18,10 @@ from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.distributed.world import alone
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.ensemble import combine, open_model, stages
-from embryo_dist.evaluation.features import over_symmetries, samples_at_once
+from embryo_dist.evaluation.features import over_symmetries, repeatable, samples_at_once
 from embryo_dist.evaluation.gradcam import grad_cam, overlay, visible
 from embryo_dist.evaluation.scores import Floats, call, cycles, logits
-from embryo_dist.evaluation.words import counted, sample_noun
+from embryo_dist.evaluation.words import sample_noun
 from embryo_dist.files import atomic, make_folder
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card, Model
@@ -29,7 +29,7 @@ from embryo_dist.shards.cropping import EMPTY_WELL
 from embryo_dist.shards.reading import Pixels
 from embryo_dist.shards.samples import Sample, read_samples
 from embryo_dist.tables import write_table
-from embryo_dist.terminal import say
+from embryo_dist.terminal import counted, say
 
 
 class Met(NamedTuple):
@@ -72,7 +72,7 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     write_table(table, config.out)
 
     meaning = " and ".join(positives)
-    say(f"Scored {len(scored)} of {counted(len(table), noun)}; the score is the probability of {meaning}.")
+    say(f"Scored {len(scored):,} of {counted(len(table), noun)}; the score is the probability of {meaning}.")
     for reason, count in reasons.items():
         say(f"  {count} without a score: {reason}")
     if len(scored) > 1 and "patient" not in table and "cycle" not in table:
@@ -119,10 +119,8 @@ def _score(
             slide, reason = (item.slide, "") if isinstance(item, Sample) else ("", item.reason)
             met.append(Met(item.embryo, item.patient, item.cycle, slide, reason))
         if samples := [item for item in batch if isinstance(item, Sample)]:
-            names, pixels = (
-                [sample.embryo for sample in samples],
-                np.stack([sample.pixels for sample in samples]),
-            )
+            names = [sample.embryo for sample in samples]
+            pixels = np.stack([sample.pixels for sample in samples])
             found = [_probabilities(model, pixels) for model in models]
             for model, each in zip(models, found, strict=True):
                 scores[model].update(zip(names, each, strict=True))
@@ -134,7 +132,7 @@ def _score(
 @torch.no_grad()
 def _probabilities(model: Model, pixels: Pixels) -> Floats:
     images = as_images(torch.as_tensor(pixels, device=model.encoder.mean.device))
-    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+    with repeatable():
         return logits(model, over_symmetries(model.encoder, images)).softmax(1).numpy()
 
 
@@ -147,10 +145,9 @@ def _write_gradcams(
     ]
     for name, sample, *heats in zip(names, pixels, *maps, strict=True):
         image = visible(sample, models[0].card.preprocessing.colour)
+        strip = np.hstack([image, *(overlay(image, heat) for heat in heats)])
         with atomic(folder / f"{quote(name, safe='')}.png") as scratch:
-            Image.fromarray(np.hstack([image, *(overlay(image, heat) for heat in heats)])).save(
-                scratch, "PNG"
-            )
+            Image.fromarray(strip).save(scratch, "PNG")
 
 
 def _embryos(met: list[Met], scored: Iterable[Collection[str]]) -> pd.DataFrame:

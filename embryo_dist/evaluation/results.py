@@ -27,7 +27,7 @@ from embryo_dist.evaluation.words import cohort, sample_noun
 from embryo_dist.files import write_text
 from embryo_dist.models.saved import Card
 from embryo_dist.runs import Run
-from embryo_dist.shards.manifest import Manifest
+from embryo_dist.shards.manifest import SPLITS, Manifest
 from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.task import Task
 from embryo_dist.terminal import say
@@ -148,7 +148,7 @@ def aggregate(scores: Scores, name: str) -> dict[str, Any]:
 def sizes(task: Task, split: str) -> dict[str, dict[str, Any]]:
     """The patients and the labels of each split, or of them all together if all are tested."""
     found = {}
-    for name in ("all",) if split == "all" else ("train", "val", "test"):
+    for name in ("all",) if split == "all" else SPLITS:
         samples = task.shards.samples.iloc[tested_rows(task, name)]
         counts = {label: int((samples[task.column] == label).sum()) for label in task.classes}
         found[name] = {"patients": samples["patient"].nunique(), "counts": counts}
@@ -165,7 +165,7 @@ def left_out(task: Task) -> dict[str, Any]:
     labels = rejected.drop_duplicates("embryo").reindex(columns=[task.column], fill_value="")[task.column]
     unlabelled = samples["split"][samples[task.column] == ""]
     return {
-        "unlabelled": {split: int((unlabelled == split).sum()) for split in ("train", "val", "test")},
+        "unlabelled": {split: int((unlabelled == split).sum()) for split in SPLITS},
         "kept": {name: int((samples[task.column] == name).sum()) for name in task.classes},
         "rejected": {name: int((labels == name).sum()) for name in task.classes},
         "rejected_unlabelled": int((~labels.isin(task.classes)).sum()),

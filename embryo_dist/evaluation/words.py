@@ -5,6 +5,7 @@ from typing import Any
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.shards.manifest import Manifest
+from embryo_dist.terminal import counted
 
 
 def sample_noun(stored: Preprocessing) -> str:
@@ -27,18 +28,8 @@ def framing(stored: Preprocessing, hpi: float | None) -> str:
     else:
         cut = f"a square centred on the embryo, of {stored.window_at(hpi):g} of the frame's shorter side"
     planes = ", ".join(f"{plane:g}" for plane in stored.planes)
-    shown = (
-        "in colour"
-        if stored.colour
-        else f"in the focal planes {planes}"
-        if len(stored.planes) > 1
-        else "in grey"
-    )
-    return f"{cut}, {shown}, resized to {stored.size} px"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    grey = f"the focal planes {planes}" if len(stored.planes) > 1 else "grey"
+    return f"{cut}, in {'colour' if stored.colour else grey}, resized to {stored.size} px"
 
 
 def cohort(figures: Mapping[str, Any], manifest: Manifest) -> str:

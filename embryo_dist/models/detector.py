@@ -37,9 +37,8 @@ class Detector(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         spread, mean = torch.std_mean(frames, (1, 2, 3), keepdim=True)
-        logits, dx, dy, size = self.votes((frames - mean) / (spread + 0.02)).unbind(
-            1
-        )  # each [n, rows, columns]
+        votes = self.votes((frames - mean) / (spread + 0.02))
+        logits, dx, dy, size = votes.unbind(1)  # each [n, rows, columns]
         places = torch.arange(logits.shape[1], device=frames.device) / logits.shape[1]
         boxes = torch.stack([places + dx / 8, places[:, None] + dy / 8, 0.5 + size / 8], 1).flatten(2)
         logits = logits.flatten(1)

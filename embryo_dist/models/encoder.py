@@ -32,7 +32,7 @@ class Encoder(nn.Module):
             published = torch.tensor(self.net.pretrained_cfg[name])
             fitted = published if len(published) == channels else published.mean().repeat(channels)
             self.register_buffer(name, fitted.view(-1, 1, 1))
-        self.eval()
+        self.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
         features: Tensor = self.net((images - self.mean) / self.std)

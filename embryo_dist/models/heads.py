@@ -32,10 +32,8 @@ def k_means(features: Tensor, seed: int) -> Tensor:
     from sklearn.cluster import KMeans
 
     distinct = features.unique(dim=0)
-    found = (
-        KMeans(min(WIDTH, len(distinct)), n_init=1, random_state=seed).fit(distinct.numpy()).cluster_centers_
-    )
-    return torch.from_numpy(found)[torch.arange(WIDTH) % len(found)]
+    found = KMeans(min(WIDTH, len(distinct)), n_init=1, random_state=seed).fit(distinct.numpy())
+    return torch.from_numpy(found.cluster_centers_)[torch.arange(WIDTH) % found.n_clusters]
 
 
 class RandomFourier(nn.Module):

@@ -14,7 +14,7 @@ from embryo_dist.errors import UserError
 from embryo_dist.runs import Run
 from embryo_dist.shards.frames import Moment, Rejection, Sample, Unreadable
 from embryo_dist.shards.identifiers import match, nearest_ids
-from embryo_dist.shards.locate import Location, locate
+from embryo_dist.shards.locate import Sighting, locate
 from embryo_dist.shards.sheets import BLANKS, EMBRYO, read_sheet
 from embryo_dist.shards.sources import videos
 from embryo_dist.shards.sources.decoding import filled_bits, to_8_bits
@@ -36,7 +36,7 @@ Centres = dict[tuple[str, float | None], tuple[float, float]]
 class Cropper:
     source: SourceOptions
     wanted: Preprocessing
-    find: Callable[[np.ndarray], Location]
+    find: Callable[[np.ndarray], Sighting]
     centres: Centres
     depths: set[int] = field(default_factory=set)
     """The bit depths that 16-bit stacks have been taken to have."""
@@ -87,7 +87,7 @@ class Cropper:
                     "scaled differently: give the camera's --bit-depth."
                 )
 
-    def _locate(self, moment: Moment, plane: np.ndarray) -> Location:
+    def _locate(self, moment: Moment, plane: np.ndarray) -> Sighting:
         given = self.centres.get((moment.embryo, moment.hpi)) or self.centres.get((moment.embryo, None))
         if not given:
             return self.find(plane)
@@ -96,7 +96,7 @@ class Cropper:
             raise UserError(
                 f"--centres puts {moment.embryo} outside its frame: give x and y in frame pixels."
             )
-        return Location(x, y, diameter=0, confidence=1, present=True)
+        return Sighting(x, y, diameter=0, confidence=1, present=True)
 
 
 def cropper(source: SourceOptions, wanted: Preprocessing, embryos: Collection[str]) -> Cropper:
@@ -107,7 +107,7 @@ def cropper(source: SourceOptions, wanted: Preprocessing, embryos: Collection[st
             f"The earlier samples were cropped by a trained detector (SHA-256 {wanted.detector[:12]}): "
             "give that one with --detector."
         )
-    find: Callable[[np.ndarray], Location] = locate
+    find: Callable[[np.ndarray], Sighting] = locate
     if source.detector:
         from embryo_dist.shards.detector import load_detector
 
@@ -150,7 +150,7 @@ def _without_captions(plane: np.ndarray) -> np.ndarray:
     return plane
 
 
-def _window(plane: np.ndarray, centre: Location, side: int) -> np.ndarray:
+def _window(plane: np.ndarray, centre: Sighting, side: int) -> np.ndarray:
     """The embryo stays in the middle: past the frame's edge, the edge is repeated."""
     middle = [round(at - side / 2) + (side - 1) / 2 for at in (centre.x, centre.y)]  # On whole pixels.
     return cv2.getRectSubPix(plane, (side, side), middle)

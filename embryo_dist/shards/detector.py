@@ -11,10 +11,10 @@ import torch
 from embryo_dist.models.detector import SIDE, Detector, read_detector
 from embryo_dist.models.encoder import as_images
 from embryo_dist.runs import Run
-from embryo_dist.shards.locate import Location
+from embryo_dist.shards.locate import Sighting
 
 
-def load_detector(path: Path) -> Callable[[np.ndarray], Location]:
+def load_detector(path: Path) -> Callable[[np.ndarray], Sighting]:
     """From a detector's folder or file, a function like `locate`. Threads may share it."""
     return partial(_detect, read_detector(Run(path).model_file if path.is_dir() else path))
 
@@ -27,9 +27,9 @@ def thumbnail(frame: np.ndarray) -> np.ndarray:
 
 
 @torch.inference_mode()
-def _detect(detector: Detector, frame: np.ndarray) -> Location:
+def _detect(detector: Detector, frame: np.ndarray) -> Sighting:
     (answer,) = detector(as_images(torch.from_numpy(thumbnail(frame))[None, :, :, None]))
     height, width = frame.shape
     x, y, diameter = np.clip(answer[1:].numpy() * max(height, width), 0, [width, height, np.inf]).tolist()
     confidence = answer[0].sigmoid().item()
-    return Location(x, y, diameter, confidence, confidence >= 0.5)
+    return Sighting(x, y, diameter, confidence, confidence >= 0.5)

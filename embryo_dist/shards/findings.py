@@ -5,20 +5,17 @@ from pathlib import Path
 import pandas as pd
 
 from embryo_dist.config.preprocessing import Preprocessing
-from embryo_dist.shards.splitting import MOST_CLASSES, SPLITS
+from embryo_dist.shards.manifest import SPLITS
+from embryo_dist.shards.splitting import MOST_CLASSES
 from embryo_dist.tables import write_table
-from embryo_dist.terminal import say
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+from embryo_dist.terminal import counted, say
 
 
 def announce(wanted: Preprocessing, embryos: int) -> None:
     planes = ", ".join(f"{plane:g}" for plane in wanted.planes)
     hours = [f"{hour:g}" for hour in wanted.hpi]
     times = ", ".join(hours) if len(hours) <= 4 else f"{len(hours)} times from {hours[0]} to {hours[-1]}"
-    parts = [_count(embryos, "slide" if wanted.tiling else "embryo"), f"{wanted.size} px"]
+    parts = [counted(embryos, "slide" if wanted.tiling else "embryo"), f"{wanted.size} px"]
     parts += [f"{times} hpi, within {wanted.tolerance:g} h"] * bool(hours)
     parts += [f"focal planes {planes}"] * (len(wanted.planes) > 1)
     say("; ".join(parts))
@@ -51,13 +48,13 @@ def summarise(
     if stored.channels == 1:
         say("There is one focal plane, so each sample has one channel.")
     if clipped := int(samples["clipped"].sum()):
-        say(f"The window clips the embryo in {_count(clipped, 'sample')}: see --crop-size.")
+        say(f"The window clips the embryo in {counted(clipped, 'sample')}: see --crop-size.")
     for reason, count in rejections["reason"].value_counts().sort_index().items():
         say(f"Left out {count:,}: {reason}. See rejected.csv.")
     for split in SPLITS:
         within = samples["split"] == split
         patients = samples["patient"][within].nunique()
-        say(f"{split}: {_count(within.sum(), 'sample')} of {_count(patients, 'patient')}")
+        say(f"{split}: {counted(within.sum(), 'sample')} of {counted(patients, 'patient')}")
     for name in labels:
         classes = samples.loc[samples[name] != "", [name, "split"]].drop_duplicates()
         count, held = classes[name].nunique(), classes["split"].value_counts()

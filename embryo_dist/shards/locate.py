@@ -34,7 +34,7 @@ _DISTANCES = np.arange(RADII[-1] + 2 * _REACH, dtype=np.float32)
 
 
 @dataclass(frozen=True)
-class Location:
+class Sighting:
     """The embryo's centre and its diameter inside the zona, in frame pixels."""
 
     x: float
@@ -45,7 +45,7 @@ class Location:
     present: bool
 
 
-def locate(frame: np.ndarray) -> Location:
+def locate(frame: np.ndarray) -> Sighting:
     """Locate the embryo in one focal plane, uint8 [H, W]."""
     height, width = frame.shape
     scale = max(min(height, width), max(height, width) / 4) / SIDE  # A thin strip must not cost more.
@@ -66,7 +66,7 @@ def locate(frame: np.ndarray) -> Location:
     contrast = _contrast(_rays(texture, x, y), _edges(image, light, x, y), radius)
     confidence = contrast**2 / (contrast**2 + FAINTEST**2)
     x, y = np.clip([(x + 0.5) * scale, (y + 0.5) * scale], 0, [width, height]).tolist()
-    return Location(x, y, 2 * radius * scale, confidence, confidence >= 0.5)
+    return Sighting(x, y, 2 * radius * scale, confidence, confidence >= 0.5)
 
 
 def _light(image: np.ndarray) -> np.ndarray:

@@ -1,11 +1,13 @@
 """manifest.json: what a folder of shards holds."""
 
-from typing import Literal
+from typing import Final, Literal
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import record
 
 FORMAT = 1
+
+SPLITS: Final = ("train", "val", "test")
 
 BUILD_RECORD = ".build"
 """Marks a folder that a build writes, and holds a hash of that build's options and inputs."""
@@ -13,6 +15,8 @@ BUILD_RECORD = ".build"
 LEADING_COLUMNS = ("key", "embryo", "slide", "patient", "cycle", "split", "hpi")
 TRAILING_COLUMNS = ("x", "y", "confidence", "frame_hpi", "digest", "shard", "offset", "crc32")
 """In samples.csv, before and after the labels."""
+REJECTED_COLUMNS = ("embryo", "reason", "hpi", "detail")
+"""In rejected.csv, before the labels."""
 OWN_COLUMNS = (*LEADING_COLUMNS, *TRAILING_COLUMNS, "mask", "reason", "detail", "clipped", "grey", "stored")
 
 

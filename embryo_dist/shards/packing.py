@@ -15,7 +15,7 @@ from embryo_dist.shards import findings
 from embryo_dist.shards.contact_sheet import write_contact_sheet
 from embryo_dist.shards.extending import with_old_rejections, with_old_samples
 from embryo_dist.shards.labels import IDENTITY
-from embryo_dist.shards.manifest import LEADING_COLUMNS, TRAILING_COLUMNS, Manifest
+from embryo_dist.shards.manifest import LEADING_COLUMNS, REJECTED_COLUMNS, TRAILING_COLUMNS, Manifest
 from embryo_dist.shards.plan import Plan
 from embryo_dist.shards.reading import Pixels
 from embryo_dist.shards.roster import owners
@@ -23,8 +23,6 @@ from embryo_dist.shards.splitting import assign_splits, link_patients
 from embryo_dist.shards.spool import Spool
 from embryo_dist.shards.writing import shuffled, write_shards
 from embryo_dist.tables import write_table
-
-_REJECTION = ["embryo", "reason", "hpi", "detail"]
 
 
 def pack(plan: Plan, spool: Spool) -> None:
@@ -69,7 +67,7 @@ def pack(plan: Plan, spool: Spool) -> None:
 def _gather(plan: Plan, spool: Spool) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Every sample, with what the roster says of it, and every rejection."""
     samples = spool.table("samples")
-    unmatched = pd.DataFrame([vars(rejection) for rejection in plan.unmatched], columns=_REJECTION)
+    unmatched = pd.DataFrame([vars(rejection) for rejection in plan.unmatched], columns=REJECTED_COLUMNS)
     rejections = pd.concat([unmatched.astype({"hpi": float}), spool.table("rejections")], ignore_index=True)
     if plan.old:
         samples = with_old_samples(samples, plan.old)
@@ -105,5 +103,5 @@ def _write_rejections(plan: Plan, rejections: pd.DataFrame) -> None:
     labels = plan.roster.drop(columns=list(IDENTITY), errors="ignore")
     known = labels.reindex(rejections["embryo"]).set_axis(rejections.index)
     known = known.fillna(rejections.reindex(columns=labels.columns))  # Old rejections bring their own.
-    table = rejections[_REJECTION].join(known).sort_values(["embryo", "hpi"], kind="stable")
+    table = rejections[list(REJECTED_COLUMNS)].join(known).sort_values(["embryo", "hpi"], kind="stable")
     write_table(table, plan.config.out / "rejected.csv")

@@ -1,14 +1,13 @@
 """Assign whole patients to train, val and test, or to folds, with each label's classes in proportion."""
 
 import hashlib
-from typing import Final
 
 import numpy as np
 import pandas as pd
 
 from embryo_dist.errors import UserError
+from embryo_dist.shards.manifest import SPLITS
 
-SPLITS: Final = ("train", "val", "test")
 SHARES = np.array([0.85 * 0.9, 0.85 * 0.1, 0.15])
 """Payá et al.: 15% for test, and 10% of the rest for validation."""
 MOST_CLASSES = 12

@@ -11,11 +11,11 @@ import pandas as pd
 
 from embryo_dist.errors import UserError
 from embryo_dist.shards.frames import Rejection, Sample
+from embryo_dist.shards.manifest import REJECTED_COLUMNS
 from embryo_dist.shards.reading import Pixels
 
 MOMENTS_A_COMMIT = 128
 _SAMPLE = ("embryo", "hpi", "x", "y", "frame_hpi", "confidence", "digest", "slide", "mask", "clipped")
-_REJECTION = ("embryo", "reason", "hpi", "detail")
 _NUMBERS = ("hpi", "x", "y", "frame_hpi", "confidence")
 
 
@@ -52,7 +52,7 @@ class Spool:
             grey = all(np.array_equal(first, other) for other in others)
             table, row = "samples", [*(getattr(result, name) for name in _SAMPLE), grey, stored]
         else:
-            table, row = "rejections", [*(getattr(result, name) for name in _REJECTION), stored]
+            table, row = "rejections", [*(getattr(result, name) for name in REJECTED_COLUMNS), stored]
         self.database.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
 
     def table(self, name: str) -> pd.DataFrame:
@@ -82,7 +82,7 @@ def open_spool(path: Path, inputs: str) -> Iterator[Spool]:
                     DROP TABLE IF EXISTS rejections;
                     DROP TABLE IF EXISTS pixels;
                     CREATE TABLE samples ({", ".join(_SAMPLE)}, grey, stored);
-                    CREATE TABLE rejections ({", ".join(_REJECTION)}, stored);
+                    CREATE TABLE rejections ({", ".join(REJECTED_COLUMNS)}, stored);
                     CREATE TABLE pixels (data);
                     DELETE FROM progress; INSERT INTO progress VALUES ('{inputs}', 0);
                     COMMIT;

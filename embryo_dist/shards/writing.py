@@ -14,9 +14,8 @@ import numpy as np
 import pandas as pd
 
 from embryo_dist.files import atomic
-from embryo_dist.shards.manifest import Shard
+from embryo_dist.shards.manifest import SPLITS, Shard
 from embryo_dist.shards.reading import Pixels
-from embryo_dist.shards.splitting import SPLITS
 from embryo_dist.terminal import Progress
 
 SHARD_BYTES = 256 * 2**20

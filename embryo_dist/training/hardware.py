@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
@@ -38,9 +39,10 @@ def fuses(config: TrainConfig, world: World, encoder: Encoder) -> bool:
 
 
 def _runs_triton(device: torch.device) -> bool:
-    """Triton builds its launchers with a C compiler, which a slim container lacks."""
+    """Triton builds its launchers with a C compiler and Python's headers, which many nodes lack."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return device.type == "cuda" and bool(compiler and find_spec("triton"))
+    headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
+    return device.type == "cuda" and headers and bool(compiler and find_spec("triton"))
 
 
 def compiles(config: TrainConfig, device: torch.device, views: int) -> bool:

@@ -18,6 +18,7 @@ from embryo_dist.files import locked, write_text
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.saved import Model, load_model, save_model
 from embryo_dist.runs import Run
+from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
 from embryo_dist.training.classifier import fit_classifier
@@ -63,8 +64,7 @@ def begun(job: Plan, world: World) -> Iterator[Probe]:
             store = open_store(job.shards, rows, config.stream, world)
             bf16 = uses_bf16(config, world.device)
             _announce(job, store, bf16, world)
-            encoder = _encoder(job).to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            yield Probe(encoder, job, store, world, bf16)
+            yield Probe(_encoder(job).to(world.device), job, store, world, bf16)
         except torch.OutOfMemoryError:
             half = max((config.chunk_size or job.batch_size) // 2, 1)
             raise UserError(
@@ -92,7 +92,7 @@ def _announce(job: Plan, store: Store, bf16: bool, world: World) -> None:
     config, task = job.config, job.task
     if task:
         when = "" if task.hpi is None else f" at {task.hpi:g} hpi"
-        counts = ", ".join(f"{len(task.rows(split))} {split}" for split in ("train", "val", "test"))
+        counts = ", ".join(f"{len(task.rows(split))} {split}" for split in SPLITS)
         say(f"task {task.column}{when}: {counts}")
         say(f"positive class: {task.classes[-1]} (against {', '.join(task.classes[:-1])})")
         if not enough_to_fit(task.labels(task.rows("val")), len(task.classes)):
@@ -136,7 +136,7 @@ def _train_classifier(job: Plan, encoder: Encoder, store: Store, world: World) -
         return
 
     say("fitting the classifier on the frozen encoder")
-    rows, found = {split: task.rows(split) for split in ("train", "val", "test")}, {}
+    rows, found = {split: task.rows(split) for split in SPLITS}, {}
     for split, read in (("train", store.read), ("val", store.read), ("test", job.shards.read)):
         found[split] = features(encoder, read, rows[split], world, symmetric=split != "train")
         if world.anywhere(world.stop.is_set())[0]:

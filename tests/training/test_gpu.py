@@ -83,6 +83,21 @@ def test_nccl_ranks_agree_with_one_process_under_each_engine(blob_shards, tmp_pa
     assert "goes on without it" not in capfd.readouterr().out
 
 
+@pytest.mark.parametrize("options", [{}, {"unfreeze": 2}, {"chunk_size": 8}], ids=str)
+def test_fused_kernels_train_as_the_plain_encoder_does(options, tmp_path):
+    shards = packing.blobs(tmp_path / "shards", (256, 0, 0), size=96)
+    usual = {"backbone": "resnet26", "pretrained": False, "batch_size": 16, "optimizer": "sgd", "lr": 1e-5}
+    config = tiny(shards, tmp_path / "run", **usual | options)
+    exact, plain, fused = (
+        take_steps(replace(config, precision=precision, fused=fuses), alone(), 16)
+        for precision, fuses in (("fp32", False), ("bf16", False), ("bf16", True))
+    )
+    cases = {"nccl": (replace(config, precision="bf16", fused=True), 16, torch.float32)}
+    shared = on_ranks(cases, torch.cuda.device_count(), tmp_path)["nccl"][0]
+    for found in (fused, shared):
+        assert (update(found) - update(exact)).norm() < 1.5 * (update(plain) - update(exact)).norm()
+
+
 def test_a_run_resumes_and_learns_in_bf16(blob_shards, tmp_path):
     config = tiny(blob_shards, tmp_path, epochs=4, precision="auto", devices=1, checkpoint_every=5)
     abandon_after(config, 2)
