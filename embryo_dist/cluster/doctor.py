@@ -54,7 +54,7 @@ def _examine(config: DoctorConfig) -> Iterator[Finding]:
     yield _devices(gpus)
     yield _collective(devices)
     yield _shared_memory(gpus)
-    yield _compiler(gpus)
+    yield _compiler()
     yield _package("DeepSpeed", "deepspeed", "--engine zero1, zero2 and zero3", "deepspeed")
     yield _package("Ray Tune", "ray", "sweep and study", "tune")
     yield _slurm()
@@ -105,8 +105,8 @@ def _shared_memory(gpus: int) -> Finding:
     return Finding("shared memory", "ok", detail)
 
 
-def _compiler(gpus: int) -> Finding:
-    """torch.compile builds small Python extensions, so it needs Python's headers too."""
+def _compiler() -> Finding:
+    """Triton and torch.compile build small Python extensions, so they need Python's headers too."""
     name = os.environ.get("CXX", "g++")
     with tempfile.TemporaryDirectory() as scratch, suppress(OSError):
         source = Path(scratch, "probe.cpp")
@@ -114,8 +114,8 @@ def _compiler(gpus: int) -> Finding:
         command = [name, "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", source.name]
         if subprocess.run(command, cwd=scratch, capture_output=True).returncode == 0:
             return Finding("compiler", "ok", f"{name} builds a Python extension")
-    mend = "install g++ and Python's headers (or load their module), or train with --compile never"
-    return Finding("compiler", "FAIL" if gpus else "note", f"{name} cannot build a Python extension: {mend}")
+    mend = "training on a GPU is slower until you install g++ and Python's headers (or load their module)"
+    return Finding("compiler", "note", f"{name} cannot build a Python extension: {mend}")
 
 
 def _package(subject: str, name: str, use: str, extra: str) -> Finding:

@@ -66,8 +66,8 @@ class ManyRuns(TrainConfig):
         return {name: value for name, value in given if name in TRAIN_OPTIONS and value is not None}
 
     def training(self, values: Mapping[str, Any]) -> TrainConfig:
-        """One run's options."""
-        return TrainConfig(**{"devices": 1, **self.fixed, **values})
+        """One run's options. Unless `values` give it a folder, it has one that is never made."""
+        return TrainConfig(**{"devices": 1, **self.fixed, "out": self.out / "unused", **values})
 
     def samples(self) -> list[TrainConfig]:
         """Runs that between them take every value that any run will: enough to check before starting."""

@@ -15,8 +15,7 @@ import torch
 from embryo_dist.config.tune import ManyRuns
 from embryo_dist.distributed.signals import stop_request
 from embryo_dist.errors import Interrupted, UserError
-from embryo_dist.evaluation.words import counted
-from embryo_dist.terminal import say
+from embryo_dist.terminal import counted, say
 from embryo_dist.training.hardware import compiles
 from embryo_dist.training.plan import Plan
 from embryo_dist.tune.nodes import address_for_ray, token_file
@@ -85,11 +84,10 @@ def _converse(
     stop: Event,
 ) -> Iterator[Outcome]:
     device, views_a_worker = torch.device("cpu"), 0
-    stop_file, running, last_news = experiment.scratch / "stop", dict[str, Trial](), time.monotonic()
+    running, last_news = dict[str, Trial](), time.monotonic()
     while True:
-        if stop.is_set() and not stop_file.exists():
-            stop_file.touch()
-            say("stopping, once the runs have saved")
+        if stop.is_set():
+            (experiment.scratch / "stop").touch()
         if time.monotonic() > last_news + SECONDS_BETWEEN_NEWS:
             last_news = time.monotonic()
             for trial in running.values():

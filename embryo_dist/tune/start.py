@@ -22,6 +22,7 @@ from embryo_dist.tune.trial import divide
 Options = TypeVar("Options", bound=ManyRuns)
 
 _HOLDERS = {"a run": "config.yaml", "a sweep": "sweep.json", "a study": "runs.csv", "shards": "manifest.json"}
+_RESULTS = ("report.html", "trials.csv", "best.yaml", "tables.csv")
 
 
 def conduct(
@@ -47,10 +48,14 @@ def check_extra() -> None:
 
 
 def check_folder(config: ManyRuns, kind: str) -> None:
-    """Refuse an --out that holds another `kind` of work."""
+    """Refuse an --out that holds another `kind` of work, or other files that we would write over."""
     for other, file in _HOLDERS.items():
         if other != kind and (config.out / file).exists():
             raise UserError(f"{config.out} holds {other}: choose another --out.")
+    if not (config.out / _HOLDERS[kind]).exists():
+        for path in (config.out / name for name in _RESULTS):
+            if path.exists():
+                raise UserError(f"{path} exists, and {kind} did not make it: choose another --out.")
 
 
 def check_begun(config: TrainConfig) -> None:

@@ -11,11 +11,10 @@ import pandas as pd
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import StudyConfig
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.words import counted
 from embryo_dist.files import write_text
 from embryo_dist.runs import Run
 from embryo_dist.tables import write_table
-from embryo_dist.terminal import Progress, say
+from embryo_dist.terminal import Progress, counted, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.tune.pool import run_trials, views_a_compilation
 from embryo_dist.tune.start import check_begun, check_folder, conduct

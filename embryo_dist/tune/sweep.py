@@ -13,11 +13,10 @@ from embryo_dist.config.schema import flag, to_values, to_yaml
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import RECIPE, Range, SweepConfig
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.words import counted
 from embryo_dist.files import write_text
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
-from embryo_dist.terminal import Progress, say
+from embryo_dist.terminal import Progress, counted, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.training.train import best_score
 from embryo_dist.tune.ledger import Entry, Ledger

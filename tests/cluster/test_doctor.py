@@ -26,9 +26,10 @@ def test_a_working_node_passes_after_a_real_collective(monkeypatch, tmp_path, ca
     found = {finding.subject: finding for finding in doctor(DoctorConfig(devices=2))}
     assert found["collective"].detail == "all-reduce over gloo, world size 2"
     assert (found["compiler"].verdict, found["Slurm"].verdict, found["W&B"].verdict) == ("note", "note", "ok")
-    assert "--compile never" in found["compiler"].detail
+    assert "install g++" in found["compiler"].detail
     printed = capfd.readouterr()
-    assert (len(printed.out.splitlines()), printed.err) == (len(found), "")
+    verdicts = [line.split()[0] for line in printed.out.splitlines() if line != "starting 2 ranks"]
+    assert (verdicts, printed.err) == ([finding.verdict for finding in found.values()], "")
     assert "0" * 40 not in printed.out
     assert not list(tmp_path.glob("bin/*.ran"))  # It would have asked DNS for a controller.
 

@@ -15,6 +15,7 @@ from embryo_dist.config.cluster import Profile
 from embryo_dist.config.commands import parse
 from embryo_dist.config.schema import to_yaml
 from embryo_dist.runs import Run
+from embryo_dist.shards.reading import open_shards
 from tests.cluster.isolation import wait_for
 from tests.cluster.local_slurm import ask, job_field, running_slurm
 from tests.tune.faint import faint_shards
@@ -71,6 +72,7 @@ def test_the_batch_follows_the_ranks_of_the_job_and_is_then_kept(command, tmp_pa
     assert (first["batch_size"], first["devices"]) == (32, 1)
     (tmp_path / "run").mkdir()
     Run(tmp_path / "run").config_file.write_text(to_yaml(TrainConfig(**first)))
+    Run(tmp_path / "run").fingerprint_file.write_text(open_shards(first["data"]).fingerprint)
     again = queued_options(dry_run(command, gpus=8))
     assert (again["batch_size"], again["devices"]) == (32, 8)
 

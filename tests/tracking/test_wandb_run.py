@@ -141,7 +141,10 @@ def test_an_offline_run_can_be_uploaded_later(tmp_path, server, monkeypatch):
     assert tmp_path.name.encode() not in server.received
 
 
-@pytest.mark.parametrize(("trouble", "cause"), [("no_account", "(no api key"), ("dead_network", "(")])
+@pytest.mark.parametrize(
+    ("trouble", "cause"),
+    [("no_account", "(no api key"), pytest.param("dead_network", "(", marks=pytest.mark.slow)],
+)
 def test_online_trouble_costs_one_line_and_falls_back_to_offline(tmp_path, trouble, cause, request, capfd):
     request.getfixturevalue(trouble)
     config = options(tmp_path, wandb="online")

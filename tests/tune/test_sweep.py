@@ -278,6 +278,9 @@ def test_an_impossible_request_fails_before_ray_starts(blob_shards, tmp_path):
     assert not (tmp_path / "out").exists()
     with pytest.raises(UserError, match="holds shards"):
         sweep(SweepConfig(**TINY, data=blob_shards, out=blob_shards))
+    (tmp_path / "report.html").write_text("Someone's own.")
+    with pytest.raises(UserError, match=r"report\.html exists, and a sweep did not make it"):
+        sweep(SweepConfig(**TINY, data=blob_shards, out=tmp_path))
     with pytest.raises(UserError, match="HOST:PORT"):
         sweep(SweepConfig(**TINY, data=blob_shards, out=tmp_path / "out", ray_address="auto"))
 
