@@ -93,9 +93,11 @@ def encoder_and_width(options):
     elif options.backbone.startswith("resnet"):
         encoder = torchvision.models.get_model(options.backbone)
         encoder.head_hidden_size, encoder.fc = encoder.fc.in_features, nn.Identity()
+    elif options.backbone.startswith("vgg"):
+        encoder = torchvision.models.get_model(options.backbone)
+        encoder.head_hidden_size = encoder.classifier.pop(-1).in_features
     else:
-        sized = {"img_size": options.size} if options.backbone.startswith("vit") else {}
-        encoder = timm.create_model(options.backbone, num_classes=0, **sized)
+        encoder = timm.create_model(options.backbone, num_classes=0, img_size=options.size)
     if options.unfreeze != "all":
         encoder.requires_grad_(False)
         for stage in [encoder.layer4, encoder.layer3, encoder.layer2, encoder.layer1][: options.unfreeze]:

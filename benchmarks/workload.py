@@ -1,11 +1,13 @@
 """What the training benchmarks share: synthetic samples in both stacks' formats, and a clean process."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import cv2
@@ -40,7 +42,8 @@ def prepare(folder: Path, counts: dict[str, int], size: int = 224) -> None:
             for number in members.index:
                 tars.write({"__key__": str(number), "png": pngs[number], "cls": number % 2})
     source = {"images": folder / "images", "labels": folder / "labels.csv", "group_by": "embryo"}
-    build_shards(BuildConfig(**source, crop="none", size=size, synthetic=True, out=folder / "shards"))
+    with redirect_stdout(io.StringIO()):
+        build_shards(BuildConfig(**source, crop="none", size=size, synthetic=True, out=folder / "shards"))
 
 
 def measure(stack: str, folder: Path, options: object, cache: Path | None = None, cores: int | None = None):

@@ -1,6 +1,8 @@
 """Whole `train` jobs, each beside the stock stack's job with the same encoder, method and depth."""
 
+import io
 import shutil
+from contextlib import closing, redirect_stdout
 
 from benchmarks.wide.timing import Row, timed
 from benchmarks.workload import measure, prepare
@@ -10,7 +12,7 @@ from embryo_dist.training.train import epochs
 
 SIZE = 48
 USUAL = {"backbone": "resnet18", "epochs": 6}
-COUNTS = {"small": {"train": 192, "val": 24, "test": 24}, "large": {"train": 3200, "val": 200, "test": 200}}
+COUNTS = {"small": {"train": 192, "val": 24, "test": 24}, "large": {"train": 3200, "val": 100, "test": 100}}
 ALIKE = {
     "supcon": {},
     "simclr": {"method": "simclr"},
@@ -65,11 +67,13 @@ def rows(folder):
         taken = ours(small, transfer | {"init": small / "ancestor"})
         yield Row(f"`train`, transfer at depth {depth}", *taken, "stock", stock(small, transfer))
 
-    lines = epochs(configured(small, {"checkpoint_every": 35}))
-    next(line for line in lines if line["epoch"] == 4)  # The checkpoints stop short of it, at step 35 of 72.
-    lines.close()
+    with (
+        closing(epochs(configured(small, {"checkpoint_every": 36}))) as lines,
+        redirect_stdout(io.StringIO()),
+    ):
+        next(line for line in lines if line["epoch"] == 4)  # Past the checkpoint at step 36 of 72.
     taken = timed("train", "--config", small / "train.yaml")
     yield Row("`train`, resumed halfway", *taken, "half of stock's job", references["supcon"] / 2)
 
-    once = {"epochs": 2}
-    yield Row("`train`, 3,200 embryos, 2 epochs", *ours(large, once), "stock", stock(large, once))
+    once = {"epochs": 1}
+    yield Row("`train`, 3,200 embryos, 1 epoch", *ours(large, once), "stock", stock(large, once))

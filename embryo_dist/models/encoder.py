@@ -32,7 +32,7 @@ class Encoder(nn.Module):
             published = torch.tensor(self.net.pretrained_cfg[name])
             fitted = published if len(published) == channels else published.mean().repeat(channels)
             self.register_buffer(name, fitted.view(-1, 1, 1))
-        self.eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.eval().to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         features: Tensor = self.net((images - self.mean) / self.std)
@@ -79,7 +79,7 @@ def _network(name: str, channels: int, size: int, weights: Path | None) -> Any:
     check_backbone(name)
     published = timm.get_pretrained_cfg(name)
     sized = {"img_size": size} if published and published.fixed_input_size else {}
-    return timm.create_model(
+    net = timm.create_model(
         name,
         pretrained=weights is not None,
         pretrained_cfg_overlay={"file": str(weights), "custom_load": False} if weights else None,
@@ -87,3 +87,16 @@ def _network(name: str, channels: int, size: int, weights: Path | None) -> Any:
         in_chans=channels,
         **sized,
     )
+    if isinstance(net, timm.models.VGG):
+        net.pre_logits.fc1.__class__ = _Dense
+    return net
+
+
+class _Dense(nn.Conv2d):
+    """timm has VGG's first dense layer as a 7×7 convolution, which a CPU takes six times as long over."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if maps.shape[2:] != self.kernel_size:
+            return super().forward(maps)
+        inputs, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (maps, self.weight))
+        return nn.functional.linear(inputs, weight, self.bias)[:, :, None, None]

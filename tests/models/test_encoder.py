@@ -76,3 +76,12 @@ def test_a_model_file_holds_the_whole_model_and_damage_is_named(tmp_path):
     torch.save(model.state_dict(), path)
     with pytest.raises(UserError, match="damaged"):
         load_model(path)
+
+
+@pytest.mark.parametrize("side", [7, 8])
+def test_vggs_dense_layer_is_timms_convolution(side):
+    with torch.device("meta"):
+        dense = type(Encoder("vgg16", 3, 224).net.pre_logits.fc1)
+    assert dense is not torch.nn.Conv2d
+    layer, maps = dense(6, 5, 7), torch.randn(2, 6, side, side)
+    torch.testing.assert_close(layer(maps), torch.nn.functional.conv2d(maps, layer.weight, layer.bias))

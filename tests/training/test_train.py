@@ -104,6 +104,17 @@ def test_the_first_stage_stops_early_and_never_opens_the_test_split(blob_shards,
     assert best_score(Run(tmp_path)) == max(scores)
 
 
+def test_nothing_in_the_test_split_changes_the_model(trained, blob_shards, tmp_path):
+    source = open_shards(blob_shards)
+    table = source.samples[["embryo", "patient", "split", "viability"]].copy()
+    pixels, test = source.read(table.index.to_numpy()), (table["split"] == "test").to_numpy()
+    pixels[test], table.loc[test, "viability"] = 255 - pixels[test], np.roll(table["viability"][test], 1)
+    train(replace(trained, data=packing.pack(tmp_path / "shards", pixels, table), out=tmp_path / "run"))
+    found, expected = (load_model(Run(out).model_file) for out in (tmp_path / "run", trained.out))
+    assert found.card == expected.card and found.card.calibrated
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def test_the_best_epoch_is_the_one_that_is_saved(blob_shards, tmp_path, monkeypatch):
     train(tiny(blob_shards, tmp_path / "one", epochs=1))
     falling = iter([0.9, 0.8, 0.7])
