@@ -1,4 +1,4 @@
-"""Every command, small and large, beside its floor or stock equivalent: python -m benchmarks.wide [PART ...]"""
+"""Every command, small and large, beside its floor or the stock stack: python -m benchmarks.wide"""
 
 import argparse
 import importlib

@@ -11,7 +11,7 @@ from embryo_dist.config.schema import to_yaml
 from embryo_dist.training.train import epochs
 
 SIZE = 48
-USUAL = {"backbone": "resnet18", "epochs": 6}
+USUAL = {"backbone": "resnet18", "epochs": 4}
 COUNTS = {"small": {"train": 192, "val": 24, "test": 24}, "large": {"train": 3200, "val": 100, "test": 100}}
 ALIKE = {
     "supcon": {},
@@ -68,10 +68,10 @@ def rows(folder):
         yield Row(f"`train`, transfer at depth {depth}", *taken, "stock", stock(small, transfer))
 
     with (
-        closing(epochs(configured(small, {"checkpoint_every": 36}))) as lines,
+        closing(epochs(configured(small, {"checkpoint_every": 24}))) as lines,
         redirect_stdout(io.StringIO()),
     ):
-        next(line for line in lines if line["epoch"] == 4)  # Past the checkpoint at step 36 of 72.
+        next(line for line in lines if line["epoch"] == 3)  # Past the checkpoint at step 24 of 48.
     taken = timed("train", "--config", small / "train.yaml")
     yield Row("`train`, resumed halfway", *taken, "half of stock's job", references["supcon"] / 2)
 
