@@ -15,7 +15,6 @@ import torch
 from embryo_dist.distributed.signals import STOP, stop_request
 from embryo_dist.distributed.world import STORE_VARIABLE, World, is_rank, joined
 from embryo_dist.errors import UserError
-from embryo_dist.terminal import counted, say
 
 Options = TypeVar("Options")
 Line = dict[str, Any]
@@ -56,7 +55,6 @@ def launch(
             yield from (line for line in work(options, world) if world.leads)
         return
     ranks: Ranks = {}
-    say(f"starting {counted(devices, 'rank')}")
     with tempfile.TemporaryDirectory() as scratch, stop_request() as stop:
         try:
             for local_rank in range(devices):

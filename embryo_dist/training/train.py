@@ -39,6 +39,8 @@ def best_score(run: Run) -> float | None:
 
 
 def _lines(stages: Callable[[Plan, World], Iterator[Line]], job: Plan) -> Generator[Line, None, None]:
-    config = job.config
-    lines = launch(stages, job, count_devices(config.devices), grouped=config.engine != "ddp")
+    config, devices = job.config, count_devices(job.config.devices)
+    if devices > 1:
+        say(f"starting {devices} ranks")
+    lines = launch(stages, job, devices, grouped=config.engine != "ddp")
     yield from tracked(lines, config) if on_leading_node() else lines

@@ -80,7 +80,7 @@ def _verdict(behind: dict[str, Estimate]) -> str:
         return "Only one trial has a score, so there is no lead to judge."
     second, found = next(iter(behind.items()))
     if found.interval is None:
-        return f"The lead over {second} cannot be set against the noise: {found.reason}."
+        return f"The lead over {second} cannot be set against the noise ({found.reason})."
     low, high = found.interval
     close = sum(bool(each.interval and each.interval[0] <= 0) for each in behind.values())
     return (

@@ -1,7 +1,4 @@
-"""bf16 as a GPU does it, on a CPU: products add up in float32, and results round to the nearest value.
-
-Triton's interpreter keeps bf16 as integers, which it cannot compute with, and rounds towards zero.
-"""
+"""What Triton's interpreter lacks for standing in for a GPU."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -15,6 +12,17 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 PRODUCTS = {torch.ops.aten.convolution, torch.ops.aten.convolution_backward, torch.ops.aten.mm}
+
+
+def allow_loops():
+    """In Triton 3.6 it reads a loop's bound in a way that NumPy no longer allows."""
+    prepare = interpreter._patch_lang_tensor
+
+    def prepared(tensor, scope):
+        prepare(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = prepared
 
 
 class WideProducts(TorchDispatchMode):
@@ -40,6 +48,10 @@ def rounded(values):
 
 @contextmanager
 def bf16_as_on_a_gpu():
+    """Products add up in float32, and results round to the nearest value.
+
+    The interpreter keeps bf16 as integers, which it cannot compute with, and rounds towards zero.
+    """
     cast, binary, dot = (
         getattr(InterpreterBuilder, name) for name in ("cast_impl", "binary_op", "create_dot")
     )

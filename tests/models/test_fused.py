@@ -98,6 +98,9 @@ def compare_shared(rank, shares, folded):
 
 
 def comparisons(_, world):
+    from tests.models.interpreting import allow_loops
+
+    allow_loops()
     alone = {name: compare_alone(**case) for name, case in list(ALONE.items())[world.rank :: 2]}
     both = [None, None]
     dist.all_gather_object(both, alone)

@@ -91,8 +91,9 @@ def test_on_a_gpu(case):
 
 def interpreted(cases, _world):
     from embryo_dist.models.fused import kernels
-    from tests.models.interpreting import bf16_as_on_a_gpu
+    from tests.models.interpreting import allow_loops, bf16_as_on_a_gpu
 
+    allow_loops()
     # The interpreter pays by the tile. Those of weights, which come from `fold_` kernels, must fit exactly.
     kernels._tiling = lambda kernel, _: (64 if kernel.__name__.startswith("fold_") else 1024, 64, 4, 1)
     for case in cases:
