@@ -9,7 +9,6 @@ scaling   ours on 1, 2, 4... of this node's GPUs (only if it is named)
 
 import argparse
 import json
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -21,10 +20,10 @@ from benchmarks.workload import PAPER, measure, prepare
 from embryo_dist import BuildConfig, build_shards
 from embryo_dist.synthetic.cohort import PATTERN, simulate
 from embryo_dist.tables import write_table
+from embryo_dist.threads import cores
 
 GPU = torch.cuda.is_available()
-CORES = len(os.sched_getaffinity(0))
-WORKERS = max(CORES - 2, 1)
+WORKERS = max(cores() - 2, 1)
 TRIALS, TRIAL_EPOCHS = 16, 10
 HEADING = "\n| | views/s: median (range) | ratio | set-up, s | peak GiB |\n|---|--:|--:|--:|--:|"
 PLAIN = {"precision": "fp32", "fused": False, "compile": "never", "cuda_graph": False, "stream": "always"}
@@ -105,7 +104,7 @@ def accuracy(folder, _batches, options):
     """On synthetic embryos, from random weights. A CPU takes a small encoder, and bf16 even if it is slow."""
     folder, recipe = folder / "cohort", {"task": "viability", "lr": 4e-4, "epochs": 30}
     if not GPU:
-        recipe |= {"backbone": "cbr-tiny", "epochs": 8, "precision": "bf16"}
+        recipe |= {"backbone": "cbr-tiny", "epochs": 6, "precision": "bf16"}
     write_table(simulate(folder / "frames", 400 if GPU else 120, seed=1), folder / "labels.csv")
     source = {"images": folder / "frames", "pattern": PATTERN, "labels": folder / "labels.csv"}
     build_shards(BuildConfig(**source, size=224 if GPU else 32, synthetic=True, out=folder / "shards"))
@@ -136,7 +135,9 @@ def main():
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         prepare(folder := Path(scratch), PAPER if GPU else {"train": 8, "val": 2, "test": 2})
-        print(f"\n{torch.cuda.get_device_name() if GPU else 'CPU'}, {CORES} cores, torch {torch.__version__}")
+        print(
+            f"\n{torch.cuda.get_device_name() if GPU else 'CPU'}, {cores()} cores, torch {torch.__version__}"
+        )
         for name in given.only:
             parts[name](folder, given.batches, given.options)
 

@@ -11,8 +11,8 @@ Result = TypeVar("Result")
 
 
 def cores() -> int:
-    """How many cores this process may use. macOS has no affinity."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0))
 
 
 def read_ahead(

@@ -23,6 +23,7 @@ from embryo_dist.distributed.launch import Line, count_devices, launch, on_leadi
 from embryo_dist.distributed.world import World
 from embryo_dist.errors import UserError
 from embryo_dist.terminal import say
+from embryo_dist.threads import cores
 
 SHARED_BYTES_A_GPU = 128 * 2**20
 SECONDS_FOR_A_COLLECTIVE = 60
@@ -62,18 +63,18 @@ def _examine(config: DoctorConfig) -> Iterator[Finding]:
 
 
 def _devices(gpus: int) -> Finding:
-    cores = f"{len(os.sched_getaffinity(0))} CPU cores, torch {torch.__version__}"
+    host = f"{cores()} CPU cores, torch {torch.__version__}"
     if gpus and torch.cuda.is_available():
         cards = [torch.cuda.get_device_properties(index) for index in range(gpus)]
         kinds = {f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards}
-        return Finding("devices", "ok", f"{gpus} × {' or '.join(sorted(kinds))}, {cores}")
+        return Finding("devices", "ok", f"{gpus} × {' or '.join(sorted(kinds))}, {host}")
     if gpus or (Path("/dev/nvidiactl").exists() and not torch.version.cuda):
         mend = "install a build of torch for the CUDA version that nvidia-smi shows"
         return Finding(
             "devices", "FAIL", f"there are GPUs, but torch {torch.__version__} cannot use them: {mend}"
         )
     return Finding(
-        "devices", "note", f"no GPU is visible, so training uses {cores}: under Slurm, ask with --gpus"
+        "devices", "note", f"no GPU is visible, so training uses {host}: under Slurm, ask with --gpus"
     )
 
 

@@ -62,8 +62,8 @@ def parse(arguments: Sequence[str]) -> tuple[str, Any]:
     given, unknown = _parser(name, described).parse_known_args(arguments[len(name.split()) :])
     values = vars(given)
     from_file = read_yaml(values.pop("config")) if "config" in values else {}
-    for stray in [*unknown, *(key for key in from_file if key not in _names(name))]:
-        raise UserError(_about(stray, name, described, flagged=stray in unknown))
+    if strays := [*unknown, *(key for key in from_file if key not in _names(name))]:
+        raise UserError(_about(strays[0], name, flagged=bool(unknown)))
     for option in described:
         if option.form == "positional" and option.required and option.name not in from_file | values:
             raise UserError(f"{name} needs {option.takes}. {option.help}")
@@ -74,7 +74,7 @@ def _names(command: str) -> list[str]:
     return [field.name for field in dataclasses.fields(COMMANDS[command].options_class())]
 
 
-def _about(stray: str, command: str, described: list[Option], *, flagged: bool) -> str:
+def _about(stray: str, command: str, *, flagged: bool) -> str:
     """Why `command` takes no such word on its command line, or no such key in its file."""
     if flagged and not stray.startswith("-"):
         return f"{command} has no place for {stray!r}: see embryo-dist {command} --help."
@@ -84,8 +84,8 @@ def _about(stray: str, command: str, described: list[Option], *, flagged: bool) 
     if owners := [other for other in COMMANDS if key in _names(other)]:
         mend = "put `--` before the command to run" if command == "submit" else "leave it out"
         return f"{stray} is an option of {' and of '.join(owners[:2])}, not of {command}: {mend}."
-    known = [option.name for option in described]
-    return f"{command} does not take {stray}: {nearest(key, [*known, 'config'], flag if flagged else str)}"
+    known = [*_names(command), "config"]
+    return f"{command} does not take {stray}: {nearest(key, known, flag if flagged else str)}"
 
 
 def _parser(name: str, described: list[Option]) -> argparse.ArgumentParser:

@@ -15,6 +15,7 @@ import torch
 from embryo_dist.distributed.signals import STOP, stop_request
 from embryo_dist.distributed.world import STORE_VARIABLE, World, is_rank, joined
 from embryo_dist.errors import UserError
+from embryo_dist.threads import cores
 
 Options = TypeVar("Options")
 Line = dict[str, Any]
@@ -92,7 +93,7 @@ def _nodes() -> int:
 
 def _start(local_rank: int, devices: int, scratch: str) -> tuple[Connection, subprocess.Popen[bytes]]:
     environment = {
-        "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // devices, 1)),
+        "OMP_NUM_THREADS": str(max(cores() // devices, 1)),
         **({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if _nodes() == 1 else {}),
         **os.environ,
         **({STORE_VARIABLE: f"file://{scratch}/store"} if _nodes() == 1 else {}),

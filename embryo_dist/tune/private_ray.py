@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from embryo_dist.threads import cores
 from embryo_dist.tune.trial import Experiment, Machine, Node
 
 _SWITCHES = {
@@ -30,7 +31,7 @@ _OF_THE_JOB = ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")  # A trial s
 
 def this_machine() -> Machine:
     """The part of this node that is ours."""
-    cpus = len(os.sched_getaffinity(0))
+    cpus = cores()
     granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or cpus
     return Machine(min(cpus, int(granted)), torch.cuda.device_count())
 
