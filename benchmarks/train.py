@@ -135,9 +135,8 @@ def main():
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         prepare(folder := Path(scratch), PAPER if GPU else {"train": 8, "val": 2, "test": 2})
-        print(
-            f"\n{torch.cuda.get_device_name() if GPU else 'CPU'}, {cores()} cores, torch {torch.__version__}"
-        )
+        device = torch.cuda.get_device_name() if GPU else "CPU"
+        print(f"\n{device}, {cores()} cores, torch {torch.__version__}")
         for name in given.only:
             parts[name](folder, given.batches, given.options)
 
