@@ -53,8 +53,8 @@ class World:
         return [bool(vote) for vote in votes]
 
     def barrier(self) -> None:
-        if self.size > 1:
-            dist.barrier(self.hosts)
+        """Wait for every rank. Unlike torch's own barrier, this never involves the GPU."""
+        self.anywhere(True)
 
     def from_leader(self, value: T) -> T:
         box = [value]

@@ -93,7 +93,7 @@ def _network(name: str, channels: int, size: int, weights: Path | None) -> Any:
 
 
 class _Dense(nn.Conv2d):
-    """timm has VGG's first dense layer as a 7×7 convolution, which a CPU takes six times as long over."""
+    """timm has VGG's first dense layer as a 7×7 convolution, which on a CPU is six times slower."""
 
     def forward(self, maps: Tensor) -> Tensor:
         if maps.shape[2:] != self.kernel_size:
