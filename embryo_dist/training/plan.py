@@ -159,7 +159,8 @@ def check_unchanged(job: Plan) -> None:
             )
     if run.fingerprint_file.read_text().strip() != job.shards.fingerprint:
         raise UserError(f"{run.folder} holds a run on other shards: name those, or choose another --out.")
-    if read_table(run.patients_file).values.tolist() != job.patients.values.tolist():
+    planned = job.patients.values.tolist()
+    if run.patients_file.exists() and read_table(run.patients_file).values.tolist() != planned:
         raise UserError(
             f"{run.folder} holds a run on other patients, as its --init or its folds have changed: "
             "choose another --out."
