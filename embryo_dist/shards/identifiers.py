@@ -9,13 +9,36 @@ from collections.abc import Collection, Iterable
 
 _EXTENSION = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?|avi|mp4|svs|ndpi|pdb)$")
 _PADDING = re.compile(r"(?<!\d)0+(?=\d)")
+_PUNCTUATION = re.compile(r"[\W_]+")
+_BESIDE_A_LETTER = re.compile(r"(?<!\d)-|-(?!\d)")
 _WHOLE_NUMBER = re.compile(r"^(\d+)[.,]0$")
 
 
 def loose(name: str) -> str:
-    """What is left of an id without letter case, leading zeros, a final `.0` or a file extension."""
+    """An id without letter case, punctuation, spaces, leading zeros, a final `.0` or a file extension.
+
+    Punctuation between two digits stays, as a dash: 1-23 is not 12-3.
+    """
+    return _PADDING.sub("", _BESIDE_A_LETTER.sub("", _dashed(name))) or name
+
+
+def run_together(name: str) -> str:
+    """`loose`, without the punctuation between digits either: 12-345 may have been typed as 12345."""
+    return _PADDING.sub("", _dashed(name).replace("-", "")) or name
+
+
+def _dashed(name: str) -> str:
     name = _EXTENSION.sub("", unicodedata.normalize("NFKC", name).casefold().strip())
-    return _PADDING.sub("", _WHOLE_NUMBER.sub(r"\1", name))
+    return _PUNCTUATION.sub("-", _WHOLE_NUMBER.sub(r"\1", name))
+
+
+def among(names: Iterable[str], known: Iterable[str]) -> set[str]:
+    """Those of `names` that may be one of `known`, written another way."""
+    known = set(known)
+    spelt, together = set(map(loose, known)), set(map(run_together, known))
+    return {
+        name for name in set(names) if {loose(name), run_together(name)} & spelt or loose(name) in together
+    }
 
 
 def match(typed: Iterable[str], known: Collection[str]) -> dict[str, str]:
