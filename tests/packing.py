@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import tarfile
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -15,8 +16,11 @@ from embryo_dist.tables import write_table
 
 
 def blobs(folder, counts=(48, 24, 24), *, size=32, channels=3, classes=("nonviable", "viable"), prefix=""):
-    """Noise with a disc whose radius tells the class. `counts` are embryos in train, val and test."""
-    random = np.random.default_rng(0)
+    """Noise with a disc whose radius tells the class. `counts` are embryos in train, val and test.
+
+    Another `prefix` gives other embryos: other ids, and other noise.
+    """
+    random = np.random.default_rng(zlib.crc32(prefix.encode()))
     number = np.arange(sum(counts))
     kind = number % len(classes)
     split = np.repeat(["train", "val", "test"], counts)
