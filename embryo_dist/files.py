@@ -1,5 +1,6 @@
 """Output files: each appears whole or not at all, and one process at a time writes a folder."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -52,5 +53,12 @@ def locked(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             raise UserError(
                 f"Another job is using {folder}: wait for it to end, or choose another --out."
+            ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            raise UserError(
+                f"The file system of {folder} has no flock, which keeps two jobs out of one folder: "
+                "choose an --out on another, or have it mounted with locks (on Lustre, `-o flock`)."
             ) from None
         yield

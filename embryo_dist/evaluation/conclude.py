@@ -2,7 +2,6 @@
 
 import platform
 from importlib.metadata import version
-from typing import Any
 
 from torch import Tensor
 
@@ -10,11 +9,12 @@ from embryo_dist import __version__
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.evaluation.calibration import calibrate
 from embryo_dist.evaluation.evidence import Evidence
-from embryo_dist.evaluation.report import write_report
+from embryo_dist.evaluation.report import PageNotDrawn, write_report
 from embryo_dist.evaluation.scores import Indices, score_rows
 from embryo_dist.models.saved import Model, save_model
 from embryo_dist.runs import Run
 from embryo_dist.shards.task import Task
+from embryo_dist.terminal import say
 
 
 def conclude(
@@ -24,14 +24,17 @@ def conclude(
     rows: dict[str, Indices],
     features: dict[str, Tensor],
     options: ReportOptions,
-) -> dict[str, Any]:
+) -> None:
     """Finish `run`, whose classifier is class-balanced. `rows` and `features` have `val` and `test`."""
     model.eval()
     calibration = calibrate(model, features["val"], task.labels(rows["val"]))
     save_model(model, run.model_file)
     val, test = (score_rows(model, task, rows[split], features[split]) for split in ("val", "test"))
     evidence = Evidence(run, model, task, test, features["test"], val, calibration, _versions())
-    return write_report(evidence, options, run.folder)
+    try:
+        write_report(evidence, options, run.folder)
+    except PageNotDrawn as error:
+        say(str(error))
 
 
 def _versions() -> dict[str, str]:

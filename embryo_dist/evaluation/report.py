@@ -7,6 +7,7 @@ import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.config.schema import to_values
+from embryo_dist.errors import UserError
 from embryo_dist.evaluation import figures
 from embryo_dist.evaluation.evidence import Evidence
 from embryo_dist.evaluation.metrics import TITLES, measure
@@ -19,27 +20,51 @@ from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
 
 
+class PageNotDrawn(UserError):
+    """report.html is missing. The other files of the report are written."""
+
+
 def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[str, Any]:
     """Write the three files, results.json last, and print the test figures."""
-    run, model, task, test = evidence.run, evidence.model, evidence.task, evidence.test
-    card, shards = model.card, task.shards
+    card, task, test, there = evidence.model.card, evidence.task, evidence.test, Run(out)
     say("writing the report")
     splits = {"test": test} if evidence.val is None else {"val": evidence.val, "test": test}
     results: dict[str, Any] = {
-        **subject([run], card, shards, evidence.split, evidence.notes),
+        **subject([evidence.run], card, task.shards, evidence.split, evidence.notes),
         "hpi": task.hpi,
         "threshold": card.threshold if len(card.classes) == 2 else None,
         "calibration": evidence.calibration,
         **({} if evidence.val is None else {"val": measure(evidence.val)}),
-        "test": assess(test, shards.samples, options),
+        "test": assess(test, task.shards.samples, options),
         "splits": sizes(task, evidence.split),
         "left_out": left_out(task),
         "trained_with": evidence.trained_with,
     }
-    write_table(pd.concat(scores.table(split) for split, scores in splits.items()), Run(out).predictions_file)
+    write_table(pd.concat(scores.table(split) for split, scores in splits.items()), there.predictions_file)
+    failure = None
+    try:
+        _draw(evidence, results, there.report_file)
+    except Exception as error:  # Whatever a figure, Grad-CAM or the template raises, the numbers stand.
+        there.report_file.unlink(missing_ok=True)  # An earlier page would contradict them.
+        failure = error
+    write_results(results, out)
+    _announce(results, task.shards.manifest)
+    if failure:
+        cause = ": ".join([type(failure).__name__, *str(failure).splitlines()[:1]])
+        raise PageNotDrawn(
+            f"{there.report_file} could not be drawn ({cause}), but all else is saved: "
+            "`embryo-dist evaluate` draws it again."
+        ) from failure
+    say(f"Report: {there.report_file}")
+    return results
+
+
+def _draw(evidence: Evidence, results: dict[str, Any], page: Path) -> None:
+    run, model, test, shards = evidence.run, evidence.model, evidence.test, evidence.task.shards
+    card = model.card
     write_page(
         TEMPLATES / "report.html",
-        Run(out).report_file,
+        page,
         shards.manifest,
         results=results,
         notes=evidence.notes,
@@ -57,12 +82,9 @@ def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[
         right=figures.gallery(model, shards, test, right=True),
         wrong=figures.gallery(model, shards, test, right=False),
     )
-    write_results(results, out)
-    _announce(results, shards.manifest, Run(out).report_file)
-    return results
 
 
-def _announce(results: dict[str, Any], manifest: Manifest, page: Path) -> None:
+def _announce(results: dict[str, Any], manifest: Manifest) -> None:
     for note in results["notes"]:
         say(note)
     say_figures(results["test"], "Test", manifest)
@@ -72,4 +94,3 @@ def _announce(results: dict[str, Any], manifest: Manifest, page: Path) -> None:
     say(f"The positive class is {results['positive']}{threshold}.")
     if not results["calibration"]["fitted"]:
         say(f"Scores are not calibrated and no threshold was fitted: {results['calibration']['reason']}.")
-    say(f"Report: {page}")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from sklearn.metrics import accuracy_score, roc_auc_score
 
+from embryo_dist.cli import main
 from embryo_dist.evaluation.features import features
 from embryo_dist.evaluation.metrics import TITLES, measure
 from embryo_dist.evaluation.scores import logits, read_scores
@@ -69,6 +70,23 @@ def test_tiny_splits_say_what_is_missing(counts, tmp_path, capsys):
     assert "not calibrated" in text
     assert "nan" not in text.split()
     assert "The positive class is viable" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("part", ["figures.tsne", "figures.grad_cam", "report.write_page"])
+def test_a_page_that_fails_to_draw_costs_nothing_else(part, tmp_path, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise RuntimeError("no such layer\nand a second line")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(f"embryo_dist.evaluation.{part}", fail)
+        run = finish(clinic(tmp_path / "s", count=12), tmp_path / "r")
+        said = capsys.readouterr().out.splitlines()[-1]
+        assert re.search(r"not be drawn \(RuntimeError: no such layer\).*evaluate` draws it again", said)
+        assert main(["evaluate", str(run.folder)]) == 1
+    assert (run.results()["test"]["embryos"], len(read_scores(run, "test"))) == (4, 4)
+    assert not run.report_file.exists()
+    assert main(["evaluate", str(run.folder)]) == 0
+    assert run.report_file.exists()
 
 
 def test_three_classes(tmp_path):
