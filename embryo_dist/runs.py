@@ -8,6 +8,7 @@ from typing import Any
 from embryo_dist.config.schema import read_yaml
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
+from embryo_dist.outputs import RUN, check_output
 from embryo_dist.tables import read_table
 
 
@@ -60,13 +61,7 @@ class Run:
         return self.folder / "results.json"
 
     def check_free(self) -> None:
-        """Refuse a folder in which a run would write over files that no run made."""
-        if self.fingerprint_file.exists():
-            return
-        files = self.config_file, self.patients_file, self.metrics_file, self.validation_file
-        for file in (*files, self.model_file, self.predictions_file, self.report_file, self.results_file):
-            if file.exists():
-                raise UserError(f"{file} exists, and `train` did not make it: choose another --out.")
+        check_output(RUN, self.folder)
 
     def config(self) -> TrainConfig:
         return TrainConfig(**read_yaml(self.config_file))

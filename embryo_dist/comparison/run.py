@@ -16,10 +16,10 @@ from embryo_dist.comparison.sensitivity import by_patient, summarise
 from embryo_dist.config.comparison import CompareConfig
 from embryo_dist.config.schema import to_yaml
 from embryo_dist.distributed.world import alone
-from embryo_dist.errors import UserError
 from embryo_dist.evaluation.checks import shards_for
-from embryo_dist.files import locked, write_text
+from embryo_dist.files import write_text
 from embryo_dist.models.saved import load_model
+from embryo_dist.outputs import COMPARISON, claimed
 from embryo_dist.runs import Run, finished_run
 from embryo_dist.shards.reading import Shards
 from embryo_dist.tables import write_table
@@ -38,13 +38,8 @@ def compare(config: CompareConfig) -> Comparison:
     shards = shards_for(runs[0], config.data)
     record, record_file = _record(config, runs, shards), config.out / "config.yaml"
     page = config.out / "report.html"
-    with locked(config.out):
-        done = record_file.exists() and record_file.read_text() == record
-        if not done and (record_file.exists() or page.exists()):
-            raise UserError(
-                f"{config.out} holds the work of other options, models or shards: choose another --out."
-            )
-        if done:
+    with claimed(COMPARISON, config.out, [shards.location], record):
+        if record_file.exists():
             say("This comparison is done.")
         else:
             _compare(config, runs, shards, page)

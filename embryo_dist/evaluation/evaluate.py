@@ -20,8 +20,8 @@ from embryo_dist.evaluation.checks import (
 from embryo_dist.evaluation.evidence import gather_evidence, tested_rows, trained_on
 from embryo_dist.evaluation.report import write_report
 from embryo_dist.evaluation.side_by_side import write_side_by_side
-from embryo_dist.files import locked
 from embryo_dist.models.saved import Card, load_card
+from embryo_dist.outputs import EVALUATION, RUN, claimed
 from embryo_dist.runs import Run, finished_run
 from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.task import Task
@@ -45,8 +45,10 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     check_report_options(shards, config)
     split, notes = _blind_split(runs, tasks, config)
     out = config.out or _default_folder(runs, shards, split)
-    _check_folder(out, runs, shards)
-    with locked(out):
+    in_place = [run.folder.resolve() for run in runs] == [out.resolve()] and trained_on(runs[0], shards)
+    with claimed(RUN if in_place else EVALUATION, out, [shards.location]):
+        if not in_place:
+            _check_same_subject(Run(out), runs, shards)
         if len(runs) > 1:
             return write_side_by_side(runs, shards, split, notes, config, out)
         evidence = gather_evidence(runs[0], shards, split)
@@ -105,17 +107,11 @@ def _default_folder(runs: list[Run], shards: Shards, split: str) -> Path:
     return runs[0].folder / "evaluations" / f"{name}-{hashlib.sha256(subject.encode()).hexdigest()[:8]}"
 
 
-def _check_folder(out: Path, runs: list[Run], shards: Shards) -> None:
+def _check_same_subject(there: Run, runs: list[Run], shards: Shards) -> None:
     """A report replaces only an earlier one of the same runs on the same shards."""
-    there = Run(out)
-    if there.config_file.exists():
-        same = [run.folder.resolve() for run in runs] == [out.resolve()] and trained_on(runs[0], shards)
-    elif there.results_file.exists():
+    if there.results_file.exists():
         earlier = there.results()
-        same = earlier.get("shards") == shards.fingerprint and earlier.get("runs") == [
-            str(run.folder) for run in runs
-        ]
-    else:
-        same = not there.report_file.exists() or there.predictions_file.exists()  # An interrupted report.
-    if not same:
-        raise UserError(f"{out} holds the results of other runs or other shards: choose another --out.")
+        if (earlier["shards"], earlier["runs"]) != (shards.fingerprint, [str(run.folder) for run in runs]):
+            raise UserError(
+                f"{there.folder} holds the results of other runs or other shards: choose another --out."
+            )

@@ -23,6 +23,7 @@ from embryo_dist.evaluation.words import framing
 from embryo_dist.files import atomic, make_folder, write_text
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card, Model
+from embryo_dist.outputs import EXPORT, check_output
 from embryo_dist.terminal import say
 
 TOLERANCE = 1e-3
@@ -46,6 +47,7 @@ def export(config: ExportConfig) -> Path:
     import onnxruntime
 
     model = open_model(config.run)
+    check_output(EXPORT, config.out)
     make_folder(config.out)
     say(f"Converting {model.card.backbone}, and checking it in ONNX Runtime.")
     scorer, stored = _Scorer(model).eval(), model.card.preprocessing

@@ -25,6 +25,7 @@ from embryo_dist.evaluation.words import sample_noun
 from embryo_dist.files import atomic, make_folder
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card, Model
+from embryo_dist.outputs import check_output, gradcam_pictures, scores_table
 from embryo_dist.shards.cropping import EMPTY_WELL
 from embryo_dist.shards.reading import Pixels
 from embryo_dist.shards.samples import Sample, read_samples
@@ -44,18 +45,17 @@ class Met(NamedTuple):
 def predict(config: PredictConfig) -> pd.DataFrame:
     """Write and return a row for each embryo: its score and rank, or the reason why it has none."""
     models = [open_model(path).to(alone().device) for path in config.runs]
-    _check_out(config)
     cards = [model.card for model in models]
     positives = [cards[members[0]].classes[-1] for members in stages(cards).values()]
     readers: dict[Preprocessing, list[Model]] = defaultdict(list)  # Frames are read once for each.
     for model in models:
         readers[_preprocessing(model.card)].append(model)
+    pictures = _check_out(config, list(readers))
 
     met: list[Met] = []
     scores: dict[Model, dict[str, Floats]] = {}
-    for number, (preprocessing, readership) in enumerate(readers.items(), 1):
-        pictures = config.gradcam and config.gradcam / (str(number) if len(readers) > 1 else "")
-        scores |= _score(readership, preprocessing, config, pictures, met)
+    for preprocessing, readership in readers.items():
+        scores |= _score(readership, preprocessing, config, pictures.get(preprocessing), met)
     embryos = _embryos(met, scores.values())
     scored = embryos.index[embryos["reason"] == ""]
     noun, reasons = sample_noun(cards[0].preprocessing), embryos["reason"].drop(scored).value_counts()
@@ -85,18 +85,18 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     return table
 
 
-def _check_out(config: PredictConfig) -> None:
-    """Scores replace only earlier scores and pictures no frames, and both can be written."""
-    if config.out.exists() and config.out.stat().st_size:
-        with config.out.open("rb") as earlier:
-            headings = set(earlier.readline(10_000).strip().split(b","))
-        if not headings >= {b"rank", b"score", b"reason"}:
-            raise UserError(f"The scores would overwrite {config.out}: choose another --out.")
-    frames = config.images if config.images.is_dir() else config.images.parent
-    if config.gradcam and config.gradcam.resolve() == frames.resolve():
-        raise UserError(f"Pictures in {frames} could overwrite its frames: choose another --gradcam.")
-    for folder in filter(None, (config.out.parent, config.gradcam)):
+def _check_out(config: PredictConfig, readings: list[Preprocessing]) -> dict[Preprocessing, Path]:
+    """Make sure of the folders to write in. Returns the one for each reading's pictures, if any."""
+    inputs = config.images, config.labels, config.times, config.centres
+    check_output(scores_table(config.out.name), config.out.parent, inputs)
+    pictures = {}
+    if config.gradcam:
+        for number, reading in enumerate(readings, 1):
+            pictures[reading] = config.gradcam / (str(number) if len(readings) > 1 else "")
+            check_output(gradcam_pictures(reading.size), pictures[reading], inputs)
+    for folder in (config.out.parent, *pictures.values()):
         make_folder(folder)
+    return pictures
 
 
 def _preprocessing(card: Card) -> Preprocessing:

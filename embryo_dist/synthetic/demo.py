@@ -2,15 +2,14 @@
 
 import shlex
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from embryo_dist.config.demo import DemoConfig
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.config.tracking import TrackingOptions
 from embryo_dist.config.training import TrainConfig
-from embryo_dist.errors import UserError
-from embryo_dist.files import locked, write_text
+from embryo_dist.files import write_text
+from embryo_dist.outputs import DEMO, claimed
 from embryo_dist.shards.build import build_shards
 from embryo_dist.synthetic.cohort import PATTERN, simulate
 from embryo_dist.tables import write_table
@@ -24,8 +23,9 @@ SIZE = 40
 def demo(config: DemoConfig) -> dict[str, Any]:
     """Simulate a cohort, build its shards and train on them, or carry on. Returns the run's results."""
     frames, labels, shards, run = (config.out / name for name in ("frames", "labels.csv", "shards", "run"))
-    with locked(config.out):
-        _claim(config, [frames, labels, shards, run])
+    record = f"Synthetic embryos from: embryo-dist demo --patients {config.patients} --seed {config.seed}\n"
+    with claimed(DEMO, config.out, record=record):
+        write_text(config.out / "synthetic.txt", record)
         if not labels.exists():
             say(f"Simulating the embryos of {config.patients} synthetic patients in {frames}.")
             write_table(simulate(frames, config.patients, config.seed), labels)
@@ -59,16 +59,3 @@ def demo(config: DemoConfig) -> dict[str, Any]:
     say("These embryos are synthetic, so the figures say nothing about real ones.")
     say(f"To score them from their raw frames: embryo-dist {shlex.join(map(str, predict))}")
     return results
-
-
-def _claim(config: DemoConfig, outputs: list[Path]) -> None:
-    """Never write among real frames, or call them synthetic, or mix two cohorts."""
-    note = config.out / "synthetic.txt"
-    text = f"Synthetic embryos from: embryo-dist demo --patients {config.patients} --seed {config.seed}\n"
-    if note.exists() and note.read_text() != text:
-        raise UserError(
-            f"{config.out} holds another demo (see {note.name}): repeat it, or choose a new --out."
-        )
-    if not note.exists() and (taken := [path for path in outputs if path.exists()]):
-        raise UserError(f"{taken[0]} exists, and the demo did not make it: choose a new --out.")
-    write_text(note, text)

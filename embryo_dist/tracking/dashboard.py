@@ -6,6 +6,7 @@ from typing import Any
 from embryo_dist.config.tracking import DashboardConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
+from embryo_dist.outputs import WORKSPACES, check_output
 from embryo_dist.terminal import say
 from embryo_dist.tracking.writer import AXES, SECONDS_TO_CONNECT, cause
 
@@ -23,6 +24,7 @@ def dashboard(config: DashboardConfig) -> dict[str, str]:
     if config.out is None:
         places = _save(sections, config)
     else:
+        check_output(WORKSPACES, config.out)
         for name, workspace in _workspaces(sections, config.wandb_entity or "", config.wandb_project).items():
             places[name] = str(path := config.out / f"{name}.json")
             write_text(

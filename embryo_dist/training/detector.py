@@ -21,10 +21,10 @@ from embryo_dist.distributed.engine import Tensors
 from embryo_dist.distributed.launch import Line
 from embryo_dist.distributed.signals import stop_request
 from embryo_dist.distributed.world import World, alone
-from embryo_dist.errors import UserError
-from embryo_dist.files import locked, write_text
+from embryo_dist.files import write_text
 from embryo_dist.models.detector import Detector, save_detector
 from embryo_dist.models.encoder import as_images
+from embryo_dist.outputs import DETECTOR, claimed
 from embryo_dist.runs import Run
 from embryo_dist.terminal import say
 from embryo_dist.training.batches import Batch
@@ -45,8 +45,9 @@ FRAME = 500
 def train_detector(config: DetectorConfig) -> Path:
     """Train a detector on one device, or carry on doing so. Returns what `--detector` takes."""
     run, examples = Run(config.out), find_examples(config)
-    with locked(run.folder):
-        _claim(run, config, examples)
+    record = _record(config, examples)
+    with claimed(DETECTOR, run.folder, [config.images], record):
+        write_text(run.config_file, record)
         if run.results_file.exists():
             say(f"{run.folder} is already done.")
             return run.folder
@@ -68,16 +69,11 @@ def detection_loss(outputs: Tensor, targets: Tensor, _rows: slice) -> Tensor:
     return F.binary_cross_entropy_with_logits(outputs[:, 0], present) + BOX_WEIGHT * (present * misses).mean()
 
 
-def _claim(run: Run, config: DetectorConfig, examples: list[Example]) -> None:
+def _record(config: DetectorConfig, examples: list[Example]) -> str:
     digest = hashlib.sha256()
     for example in examples:
         digest.update(example.pixels.tobytes() + repr((example.embryo, example.box)).encode())
-    record = f"{to_yaml(config)}# Frames and boxes: SHA-256 {digest.hexdigest()}\n"
-    if run.config_file.exists() and run.config_file.read_text(encoding="utf-8") == record:
-        return
-    if any(path.exists() for path in (run.config_file, run.metrics_file, run.model_file, run.results_file)):
-        raise UserError(f"{run.folder} holds the work of other options, frames or boxes: choose a new --out.")
-    write_text(run.config_file, record)
+    return f"{to_yaml(config)}# Frames and boxes: SHA-256 {digest.hexdigest()}\n"
 
 
 def _train(run: Run, examples: list[Example], config: DetectorConfig, world: World) -> Iterator[Line]:

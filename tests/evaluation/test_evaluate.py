@@ -64,6 +64,16 @@ def test_another_clinic_is_reported_whole_and_elsewhere(run, tmp_path):
     assert [path.read_bytes() for path in files] == before
 
 
+@pytest.mark.parametrize("name", ["predictions.csv", "report.html", "results.json"])
+def test_a_report_replaces_no_file_of_the_users(run, tmp_path, name):
+    on(run, None, out=tmp_path / "earlier")
+    for out in (tmp_path, tmp_path / "earlier"):
+        (out / name).write_text("embryo,rank,score,prediction,reason\n")
+        with pytest.raises(UserError, match=f"{name} exists, and .* did not make it"):
+            evaluate(EvaluateConfig(runs=[run.folder], out=out))
+        assert (out / name).read_text() == "embryo,rank,score,prediction,reason\n"
+
+
 @pytest.mark.parametrize("patient", ["p0", "p12", "elder", "P0", "p00"])
 def test_a_patient_from_training_validation_or_an_ancestor_is_refused(run, tmp_path, patient):
     away = clinic(tmp_path / "away", prefix="away", count=12, patient=[*"abcdefghijk", patient])

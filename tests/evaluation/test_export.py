@@ -10,6 +10,7 @@ from embryo_dist.evaluation.features import over_symmetries
 from embryo_dist.evaluation.scores import read_scores
 from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.saved import Model, save_model
+from embryo_dist.outputs import EXPORT, check_output
 from embryo_dist.shards.reading import open_shards
 from tests.evaluation.simulating import card
 
@@ -31,6 +32,7 @@ def test_onnx_runtime_gives_the_runs_predictions(finished, home, tmp_path, capfd
     assert (described["positive"], described["threshold"]) == ("viable", expected.card.threshold)
     assert described["input"]["shape"] == ["embryos", 16, 16, 3]
     assert b"site-packages" not in path.read_bytes()
+    check_output(EXPORT, tmp_path)  # The same command may replace both files.
 
 
 @pytest.mark.slow

@@ -162,12 +162,28 @@ def test_a_pattern_that_reads_nothing_is_an_error(study, tmp_path):
     assert (tmp_path / "scores.csv").read_text() == earlier
 
 
-def test_scores_replace_no_other_table_and_pictures_no_frames(study, tmp_path):
+def test_scores_replace_earlier_scores_and_no_other_table(study, tmp_path):
     for out in ("labels.csv", "day4/predictions.csv", "shards/samples.csv"):
-        with pytest.raises(UserError, match="would overwrite"):
+        with pytest.raises(UserError, match="`predict` did not make it"):
             predict(PredictConfig(runs=[study / "day5"], images=study / "frames", out=study / out))
-    with pytest.raises(UserError, match="could overwrite its frames"):
-        predicted(study, tmp_path, "day5", gradcam=study / "frames")
+    for _ in range(2):
+        table = predicted(study, tmp_path, "day5", "day4", "quality", gradcam=tmp_path / "maps")
+    with pytest.raises(UserError, match="would write over it"):
+        predicted(study, tmp_path, "day5", labels=tmp_path / "scores.csv")
+    table.assign(transferred="yes").to_csv(tmp_path / "scores.csv")
+    with pytest.raises(UserError, match="`predict` did not make it"):
+        predicted(study, tmp_path, "day5")
+
+
+def test_pictures_go_neither_among_the_frames_nor_over_other_images(study, tmp_path):
+    (tmp_path / "link").symlink_to(study / "frames")
+    for folder in (study / "frames", study / "frames/maps", tmp_path / "link/maps"):
+        with pytest.raises(UserError, match="writes nothing there: choose another --gradcam"):
+            predicted(study, tmp_path, "day5", gradcam=folder)
+    assert not (study / "frames/maps").exists()
+    shutil.copy(study / "frames/e0_115_0.png", tmp_path / "e0.png")
+    with pytest.raises(UserError, match=r"e0\.png exists, and `predict` did not make it"):
+        predicted(study, tmp_path, "day5", gradcam=tmp_path)
 
 
 @pytest.mark.slow

@@ -53,7 +53,7 @@ def test_a_second_run_changes_nothing(small, capsys):
 
 
 def test_another_cohort_is_refused(small):
-    with pytest.raises(UserError, match="holds another demo"):
+    with pytest.raises(UserError, match="holds a demo of other options"):
         demo(replace(small[0], seed=1))
 
 

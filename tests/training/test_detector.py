@@ -131,7 +131,7 @@ def test_it_resumes_to_the_same_bytes_and_then_is_done(images, tmp_path, monkeyp
     said = capsys.readouterr().out
     assert "resuming from step 1" in said
     assert "already done" in said
-    with pytest.raises(UserError, match="choose a new --out"):
+    with pytest.raises(UserError, match="choose another --out"):
         train_detector(replace(config, seed=1))
 
 
