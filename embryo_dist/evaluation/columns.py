@@ -5,12 +5,12 @@ import pandas as pd
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
+from embryo_dist.shards.grades import merits
 from embryo_dist.shards.manifest import TRAILING_COLUMNS
 
 MOST_GROUPS = 100
 MOST_UNBANDED = 8
 BLANK = "(blank)"
-GARDNER = r"^([1-6])\s*([A-D])[+-]?([A-D])[+-]?$"
 
 
 def column(samples: pd.DataFrame, name: str) -> pd.Series:
@@ -53,13 +53,13 @@ def grades(samples: pd.DataFrame, wanted: str) -> tuple[pd.Series, str | None]:
         return given.map(lambda grade: -order.index(grade)).reindex(cells.index), f"best first: {listed}"
     if (numbers := _numbers(cells)) is not None:
         return numbers, None
-    if given.str.fullmatch("[A-F]").all():
-        return -given.map(ord).reindex(cells.index), "A is best"
-    if (parts := given.str.extract(GARDNER)).notna().all(axis=None):
-        rank = parts[0].astype(int) - 10 * (parts[1].map(ord) + parts[2].map(ord))
-        return rank.reindex(cells.index), "Gardner grades, by their two letters and then by expansion"
+    if known := merits(set(given), name):
+        levels = sorted(set(known.values()))
+        rank = given.map({grade: levels.index(merit) for grade, merit in known.items()})
+        best_first = sorted(sorted(known), key=known.__getitem__, reverse=True)
+        return rank.reindex(cells.index), f"best first: {', '.join(best_first)}"
     raise UserError(
-        f"Column {name} is not all numbers, letters or Gardner grades, so give its order, best first: "
+        f"Column {name} is not all numbers or grades that we know, so give its order, best first: "
         f"--against {name}=BEST,...,WORST."
     )
 

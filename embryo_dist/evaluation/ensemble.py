@@ -12,7 +12,7 @@ from embryo_dist.evaluation.checks import labelled_task
 from embryo_dist.evaluation.scores import Floats, score_columns
 from embryo_dist.models.saved import Card, Model, load_model
 from embryo_dist.runs import finished_run
-from embryo_dist.shards.task import NEGATIVE_WORDS
+from embryo_dist.shards.grades import best_class
 
 
 def open_model(path: Path) -> Model:
@@ -34,13 +34,30 @@ def stages(cards: list[Card]) -> dict[str, list[int]]:
             raise UserError(
                 f"The runs for {task} differ in their classes or --positive: predict with each alone."
             )
-    gate = cards[members[tasks[0]][0]].classes
-    if len(tasks) == 2 and (len(gate) > 2 or gate[-1] in NEGATIVE_WORDS or gate[-1].startswith("non")):
+    gate = cards[members[tasks[0]][0]]
+    if len(tasks) == 2 and (len(gate.classes) > 2 or _better_class(gate)):
         raise UserError(
             f"A cascade passes on the embryos that {tasks[0]} calls positive, so that task needs two classes "
             "with the favourable one as --positive: predict with each task alone."
         )
     return members
+
+
+def meaning(cards: list[Card]) -> str:
+    """What the score of these models is, and which way it runs."""
+    asked = [cards[members[0]] for members in stages(cards).values()]
+    events = " and ".join(
+        f"{card.task} is {card.classes[-1]} (not {' or '.join(card.classes[:-1])})" for card in asked
+    )
+    better = _better_class(asked[-1])
+    warning = f", so it is not the best: {better} is the better class" if better else ""
+    return f"The score is the probability that {events}. Rank 1 has the highest score{warning}."
+
+
+def _better_class(card: Card) -> str | None:
+    """The best class, if the model's score is that of another."""
+    best = best_class(card.classes, labelled_task(card))
+    return None if best == card.classes[-1] else best
 
 
 def combine(cards: list[Card], probabilities: list[Floats]) -> pd.DataFrame:

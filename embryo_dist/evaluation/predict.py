@@ -17,7 +17,7 @@ from embryo_dist.config.evaluation import PredictConfig
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.distributed.world import alone
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.ensemble import combine, open_model, stages
+from embryo_dist.evaluation.ensemble import combine, meaning, open_model
 from embryo_dist.evaluation.features import over_symmetries, repeatable, samples_at_once
 from embryo_dist.evaluation.gradcam import grad_cam, overlay, visible
 from embryo_dist.evaluation.scores import Floats, call, cycles, logits
@@ -46,7 +46,7 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     """Write and return a row for each embryo: its score and rank, or the reason why it has none."""
     models = [open_model(path).to(alone().device) for path in config.runs]
     cards = [model.card for model in models]
-    positives = [cards[members[0]].classes[-1] for members in stages(cards).values()]
+    explanation = meaning(cards)  # Refuses models that do not combine.
     readers: dict[Preprocessing, list[Model]] = defaultdict(list)  # Frames are read once for each.
     for model in models:
         readers[_preprocessing(model.card)].append(model)
@@ -71,10 +71,10 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     table = _ranked(embryos, combine(cards, probabilities).set_axis(scored))
     write_table(table, config.out)
 
-    meaning = " and ".join(positives)
-    say(f"Scored {len(scored):,} of {counted(len(table), noun)}; the score is the probability of {meaning}.")
+    say(f"Scored {len(scored):,} of {counted(len(table), noun)}.")
     for reason, count in reasons.items():
         say(f"  {count} without a score: {reason}")
+    say(explanation)
     if len(scored) > 1 and "patient" not in table and "cycle" not in table:
         say(
             f"No patient or cycle is known, so all {noun}s are ranked together: give --labels or {{patient}}."

@@ -7,17 +7,9 @@ from numpy.typing import NDArray
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
+from embryo_dist.shards.grades import best_class
 from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.splitting import assign_folds, link_patients
-
-POSITIVE_WORDS = frozenset({
-    "1", "1.0", "true", "yes", "y", "positive", "pos", "+", "viable", "good", "high", "top", "usable",
-    "blastocyst", "euploid", "implanted", "pregnant", "live birth", "cancer", "tumour", "tumor", "malignant",
-})  # fmt: skip
-NEGATIVE_WORDS = frozenset({
-    "0", "0.0", "false", "no", "n", "negative", "neg", "-", "nonviable", "inviable", "poor", "bad", "low",
-    "unusable", "arrested", "discarded", "aneuploid", "benign",
-})  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +48,7 @@ def choose_task(shards: Shards, column: str | None, hpi: float | None, positive:
             f"Task {column} has {found} in the training split, and needs two classes or more: "
             "label more embryos or choose another --task."
         )
-    positive = _choose_positive(names, positive)
+    positive = _choose_positive(names, column, positive)
     return Task(shards, column, unordered.hpi, (*(name for name in names if name != positive), positive))
 
 
@@ -84,20 +76,18 @@ def _choose_column(shards: Shards, column: str | None) -> str:
     return column.lower()
 
 
-def _choose_positive(names: list[str], positive: str | None) -> str:
+def _choose_positive(names: list[str], column: str, positive: str | None) -> str:
     if positive is not None:
         spelt = {name.casefold(): name for name in names}
         if positive.casefold() not in spelt:
             raise UserError(f"--positive {positive} is not a class of this task: {nearest(positive, names)}")
         return spelt[positive.casefold()]
-
-    def favour(name: str) -> int:
-        words = name.casefold().replace("_", " ").replace("-", " ").split() or [name]
-        if words[0] in {"non", "not", *NEGATIVE_WORDS}:
-            return -1
-        return int(words[0] in POSITIVE_WORDS or " ".join(words) in POSITIVE_WORDS)
-
-    return max(reversed(names), key=favour)
+    if (best := best_class(names, column)) is None:
+        raise UserError(
+            f"The classes of {column} do not show which is the good one, whose probability is the score: "
+            f"give it with --positive, and {nearest('', names)}"
+        )
+    return best
 
 
 def refolded(task: Task, folds: int, fold: int) -> Task:

@@ -13,6 +13,7 @@ from embryo_dist.evaluation.columns import grades, groups
         (["a", "B", "c", "d"], "Grade"),
         (["5aa", "3aa", "4ab", "1b-b-", "4cc"], "grade"),
         (["good", "fair", "poor"], "grade=Good, fair,poor"),
+        (["excellent", "good", "fair", "poor"], "grade"),
         (["1", "2", "3"], "grade=1,2,3"),
     ],
 )
@@ -26,13 +27,13 @@ def test_grades_are_put_in_order(best_first, wanted):
     ("wanted", "message"),
     [
         ("grade", "grade=BEST,...,WORST"),
-        ("grade=good,poor", "leaves out the grade FAIR"),
+        ("grade=good,poor,early", "leaves out the grade FAIR"),
         ("grad", "mean grade"),
     ],
 )
 def test_grades_of_unknown_order_are_refused(wanted, message):
     with pytest.raises(UserError, match=message):
-        grades(pd.DataFrame({"grade": ["good", "fair", "poor"]}), wanted)
+        grades(pd.DataFrame({"grade": ["good", "fair", "poor", "early"]}), wanted)
 
 
 def test_a_measurement_is_banded_and_a_blank_is_a_group():

@@ -120,7 +120,7 @@ def test_users_text_stays_text(tmp_path):
         site="<script>",
         patient=[f"=p{n}" for n in range(24)],
     )
-    run = finish(shards, tmp_path / "<u>r", subgroups=("site",))
+    run = finish(shards, tmp_path / "<u>r", subgroups=("site",), positive=classes[1])
     page = open_page(run.report_file)
     assert all(text in page.text for text in [*names, *classes, "<script>", "<u>r"])
     assert not page.tags & {"b", "i", "u", "script"}

@@ -11,7 +11,7 @@ from PIL import Image
 
 from embryo_dist import BuildConfig, EvaluateConfig, PredictConfig, UserError, build_shards, evaluate, predict
 from embryo_dist.cli import main
-from embryo_dist.evaluation.ensemble import combine, stages
+from embryo_dist.evaluation.ensemble import combine, meaning, stages
 from embryo_dist.models.saved import load_model, save_model
 from embryo_dist.tables import read_table
 from tests.evaluation.finishing import finish
@@ -121,7 +121,9 @@ def test_cycles_are_ranked_and_unusable_wells_get_a_reason(study, tmp_path, caps
     assert len(list((tmp_path / "maps").iterdir())) == len(NAMES)
     assert Image.open(tmp_path / "maps/%3Cb%3Ex.png").size == (32, 16)
     assert "\n'=1+1," in (tmp_path / "scores.csv").read_text()
-    assert "broken" not in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "broken" not in said
+    assert "the probability that viability is viable (not nonviable). Rank 1 has the highest score." in said
 
 
 def test_a_bare_model_file_is_enough(study, tmp_path):
@@ -193,6 +195,11 @@ def test_predict_imports_nothing_that_only_reports_need():
     assert not {"scipy", "sklearn", "matplotlib"} & set(modules.stdout.split())
 
 
+def test_a_model_whose_score_is_of_a_worse_class_says_so():
+    said = meaning([card(3, task="grade")])
+    assert "that grade is c (not a or b)" in said and "it is not the best: a is the better class" in said
+
+
 def test_an_ensemble_of_three_classes_calls_by_its_mean_shares():
     cards = [card(3, prevalence=(0.8, 0.1, 0.1)), card(3, prevalence=(0.6, 0.1, 0.3))]
     table = combine(cards, [np.array([[0.7, 0.2, 0.1]]), np.array([[0.5, 0.2, 0.3]])])
@@ -208,6 +215,7 @@ def test_an_ensemble_of_three_classes_calls_by_its_mean_shares():
         ([card(), replace(card(), classes=("yes", "no"))], "differ in their classes"),
         ([card(task=task) for task in "abc"], "two for a cascade"),
         ([card(), replace(card(task="viability"), classes=("viable", "nonviable"))], "favourable one"),
+        ([replace(card(task="kid"), classes=("kid+", "kid-")), card()], "favourable one"),
     ],
 )
 def test_runs_that_do_not_combine_are_refused(cards, message):

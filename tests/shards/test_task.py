@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from embryo_dist.errors import UserError
+from embryo_dist.shards.grades import best_class
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.shards.task import choose_task, refolded
 from tests import packing
@@ -25,6 +27,71 @@ def test_the_favourable_word_is_the_positive_class(classes, tmp_path):
     shards = open_shards(packing.blobs(tmp_path, (4, 0, 0), size=4, classes=classes))
     assert choose_task(shards, None, None, None).classes == classes[::-1]
     assert choose_task(shards, "Viability", None, classes[1].upper()).classes == classes
+
+
+@pytest.mark.parametrize(
+    "best_first",
+    [
+        "a, b, c",
+        "b, c",
+        "a+, a, a-, b",
+        "a, b, c, d, e",
+        "Grade A, grade_B, grade-C",
+        "4aa, 5ab, 3bb, 2cc",
+        "5AA, 3 AA, 4b-b-",
+        "aa, ab, bc",
+        "KID+, KID-",
+        "kid (+), kid (\N{MINUS SIGN})",
+        "kid_pos, kid_neg",
+        "KIDp, KIDn",
+        "fhb +ve, fhb -ve",
+        "hcg-positive, hcg-negative",
+        "excellent, good, fair, poor",
+        "top quality, non-top quality",
+        "poor, very poor",
+        "not arrested, arrested",
+        "live_birth, no live birth, miscarriage",
+        "fertilised, unfertilised",
+        "normal, abnormal",
+        "tumour, normal",
+        "1, -1",
+        "t, f",
+    ],
+)
+def test_the_fields_spellings_are_known(best_first):
+    names = best_first.split(", ")
+    assert best_class(names, "outcome") == best_class(names[::-1], "outcome") == names[0]
+
+
+@pytest.mark.parametrize(
+    ("column", "classes"),
+    [
+        ("grade", "1, 2, 3"),
+        ("grade", "0, 1, 2"),
+        ("grade", "i, ii, iii"),
+        ("grade", "4ab, 4ba, 3cc"),
+        ("grade", "good, superb"),
+        ("grade", "bueno, malo"),
+        ("pgt", "a, e"),
+        ("sex", "f, m"),
+        ("outcome", "poor, arrested"),
+        ("outcome", "high risk, low risk"),
+        ("outcome", "kid+, hcg-"),
+        ("outcome", "aneuploidy+, aneuploidy-"),
+        ("arrested", "no, yes"),
+        ("is_nonviable", "0, 1"),
+        ("fragmentation", "high, low"),
+    ],
+)
+def test_an_unclear_order_is_not_guessed(column, classes):
+    assert best_class(classes.split(", "), column) is None
+
+
+def test_the_good_class_is_asked_for(tmp_path):
+    shards = open_shards(packing.blobs(tmp_path, (6, 0, 0), size=4, classes=("1", "2", "3")))
+    with pytest.raises(UserError, match="give it with --positive, and choose from 1, 2, 3"):
+        choose_task(shards, None, None, None)
+    assert choose_task(shards, None, None, "1").classes == ("2", "3", "1")
 
 
 def test_folds_validate_each_patient_once_and_leave_the_test_split(blob_shards):
@@ -52,7 +119,10 @@ def test_a_fold_holds_the_same_patients_for_every_task_and_time(tmp_path):
     table = options["labels"]
     table.write_text(table.read_text().replace(",Good,B,", ",,B,"))
     shards = build(tmp_path / "out", **options)
-    tasks = [choose_task(shards, "quality", 115, None), choose_task(shards, "clinic", 90, None)]
+    tasks = [
+        choose_task(shards, "quality", 115, None),
+        choose_task(shards, "clinic", 90, shards.manifest.labels["clinic"][0]),
+    ]
     for fold in range(3):
         one, other = (refolded(task, 3, fold) for task in tasks)
         assert one.shards.samples["split"].equals(other.shards.samples["split"])
