@@ -44,8 +44,9 @@ class Recipe:
     """How many of the encoder's blocks to train, counted from its output."""
     epochs: PositiveInt | None = None
     """The most passes over the training split. Default: 200, or 20 with cross-entropy."""
-    patience: PositiveInt = 30
-    """Stop after this many epochs without a better validation AUC."""
+    patience: PositiveInt | None = None
+    """Stop after this many epochs without a better validation AUC.
+    Default: 30, and for a batch above 16 at least as many as make 200 steps."""
     batch_size: PositiveInt | None = None
     """Embryos in a step, over all ranks. Default: 16 a device."""
     chunk_size: PositiveInt | None = None
@@ -53,7 +54,8 @@ class Recipe:
     optimizer: Literal["adam", "sgd"] = "adam"
     """Adam, or SGD with momentum 0.9."""
     lr: PositiveFloat | None = None
-    """The learning rate. Default: 1e-5, or 1e-3 from random weights."""
+    """The learning rate. Default: 1e-5 for every 16 embryos of the batch, between 1e-5 and 1e-4.
+    From random weights, 1e-3."""
     batchnorm: Literal["global", "local"] = "global"
     """Take BatchNorm statistics over all ranks, or on each (faster; results then depend on --devices)."""
     seed: NonNegativeInt = 0
@@ -80,13 +82,16 @@ class Execution:
     """Compile the encoder, unless it is --fused. `auto` does on a GPU, if the job is long enough."""
     fused: bool | None = None
     """In bf16 under DDP, train a bottleneck ResNet with our own Triton kernels in place of compiling it.
-    Default: on one GPU, but not on several."""
+    Default: yes, once they have passed the self-check."""
     cuda_graph: bool = True
     """On a GPU under DDP, replay the whole step as one CUDA graph."""
     stream: Switch = "auto"
     """Read each batch from the tars. `auto` does when the split would crowd the device."""
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. Default: five minutes' worth."""
+    stall_timeout: PositiveFloat = 240
+    """End a job of several ranks when one has made no progress for this many seconds.
+    Setting up, compiling and saving get 30 minutes at least."""
 
 
 @record

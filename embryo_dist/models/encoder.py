@@ -26,7 +26,8 @@ class Encoder(nn.Module):
         self.backbone, self.size = backbone, size
         self.net = _network(backbone, channels, size, weights)
         self.width: int = self.net.head_hidden_size  # Not num_features: VGG16's dense layers widen them.
-        self.block_ends: list[str] = [f"net.{level['module']}" for level in self.net.feature_info]
+        levels = getattr(self.net, "feature_info", ())
+        self.block_ends: list[str] = [f"net.{level.get('module')}" for level in levels]
         """The submodules whose outputs end a block (a stage of a CNN, a layer of a ViT), input first."""
         for name in ("mean", "std"):
             published = torch.tensor(self.net.pretrained_cfg[name])
@@ -89,7 +90,15 @@ def _network(name: str, channels: int, size: int, weights: Path | None) -> Any:
     )
     if isinstance(net, timm.models.VGG):
         net.pre_logits.fc1.__class__ = _Dense
+    for module in net.modules():
+        if hasattr(module, "attention_bias_cache"):
+            module.register_forward_hook(_forget_biases)
     return net
+
+
+def _forget_biases(attention: Any, *_: object) -> None:
+    """In eval mode, timm before 1.1 keeps the biases of LeViT and its kin however the weights change."""
+    attention.attention_bias_cache.clear()
 
 
 class _Dense(nn.Conv2d):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 
 from embryo_dist.config.schema import flag
 from embryo_dist.config.training import Recipe, TrainConfig
@@ -16,15 +15,14 @@ from embryo_dist.distributed.launch import count_ranks
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.checks import check_blind, check_own_images, check_report_options
 from embryo_dist.models import pretrained
-from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.dry_run import dry_run
 from embryo_dist.models.saved import Card, load_card
 from embryo_dist.runs import Run, finished_run
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.shards.task import Task, choose_task, refolded
 from embryo_dist.tables import read_table
+from embryo_dist.training.defaults import with_defaults
 from embryo_dist.training.store import Rows
-
-BATCH_A_DEVICE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +37,13 @@ class Plan:
     backbone: str
     weights: Path | None
     """The backbone's published weights, if the encoder starts from them."""
+    unused: frozenset[str]
+    """The encoder's parameters on which its features do not depend."""
     patients: pd.DataFrame
     batch_size: int
     epochs: int
     lr: float
+    patience: int
 
     @property
     def card(self) -> Card:
@@ -70,20 +71,22 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     if len(rows) < 2:
         raise UserError("The training split has fewer than two samples: build the shards from more embryos.")
     _check_options(config, shards)
-    backbone, weights = _backbone(config, shards)
+    backbone, weights, unused = _backbone(config, shards)
 
-    earlier_batch = run.config().batch_size if run.config_file.exists() else None
-    batch_size = min(config.batch_size or earlier_batch or BATCH_A_DEVICE * ranks, len(rows))
-    epochs = config.epochs or (20 if config.method == "ce" else 200)
-    lr = config.lr or (1e-5 if weights or config.init else 1e-3)
+    stored = run.config() if run.config_file.exists() else None
+    config = with_defaults(
+        config, stored, ranks=ranks, samples=len(rows), pretrained=bool(weights or config.init)
+    )
+    assert config.batch_size and config.epochs and config.lr and config.patience
+    resolved = config.batch_size, config.epochs, config.lr, config.patience
     named = (
         os.path.abspath(config.backbone) if config.backbone and os.path.isfile(config.backbone) else backbone
     )
-    config = dataclasses.replace(config, backbone=named, batch_size=batch_size, epochs=epochs, lr=lr)
+    config = dataclasses.replace(config, backbone=named)
     if task:
         config = dataclasses.replace(config, task=task.column, hpi=task.hpi, positive=task.classes[-1])
     patients = _patients(config, shards, task, rows)
-    job = Plan(config, shards, task, rows, backbone, weights, patients, batch_size, epochs, lr)
+    job = Plan(config, shards, task, rows, backbone, weights, unused, patients, *resolved)
     check_unchanged(job)
     return job
 
@@ -110,11 +113,11 @@ def _check_options(config: TrainConfig, shards: Shards) -> None:
         check_pipeline(config.albumentations, shards.shape)
 
 
-def _backbone(config: TrainConfig, shards: Shards) -> tuple[str, Path | None]:
-    size, _, channels = shards.shape
+def _backbone(config: TrainConfig, shards: Shards) -> tuple[str, Path | None, frozenset[str]]:
+    (size, _, channels), weights = shards.shape, None
     if config.init:
         card = load_card(finished_run(config.init).model_file)
-        backbone, weights = card.backbone, None
+        backbone = card.backbone
         if config.backbone not in (None, backbone):
             raise UserError(
                 f"{config.init} has a {backbone} encoder: leave out --backbone when using --init."
@@ -125,11 +128,11 @@ def _backbone(config: TrainConfig, shards: Shards) -> tuple[str, Path | None]:
                 f"px, not {channels} of {size}: build these shards with the same --size and --planes."
             )
     else:
-        backbone, weights = pretrained.find_weights(config.backbone or pretrained.DEFAULT, config.pretrained)
-    if config.unfreeze != "all":
-        with torch.device("meta"):
-            Encoder(backbone, channels, size).unfreeze(config.unfreeze)
-    return backbone, weights
+        backbone, _ = pretrained.find_weights(config.backbone or pretrained.DEFAULT, pretrained=False)
+    unused = dry_run(backbone, channels, size, config.unfreeze)  # Before any download.
+    if config.pretrained and not config.init:
+        _, weights = pretrained.find_weights(config.backbone or pretrained.DEFAULT, pretrained=True)
+    return backbone, weights, unused
 
 
 def _patients(config: TrainConfig, shards: Shards, task: Task | None, rows: Rows) -> pd.DataFrame:

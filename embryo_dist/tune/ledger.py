@@ -38,11 +38,11 @@ class Ledger:
     def open(cls, config: SweepConfig, fingerprint: str) -> Self:
         """The ledger in `config.out`, or a new one. It is refused if it is of a different sweep.
 
-        The batch size may follow from --devices, so it is checked against the trials themselves.
+        The batch, and the defaults that follow it, are checked against the trials themselves.
         """
         recipe = to_values(config.training({}))
         settings = {
-            **{flag(name): recipe[name] for name in RECIPE if name != "batch_size"},
+            **{flag(name): recipe[name] for name in RECIPE if name not in ("batch_size", "lr", "patience")},
             "--search": config.search,
             "--prune": config.prune,
             "space": json.loads(json.dumps(config.axes, default=to_values)),

@@ -14,7 +14,7 @@ from embryo_dist.distributed.launch import on_leading_node
 from embryo_dist.errors import UserError
 from embryo_dist.files import locked
 from embryo_dist.runs import Run
-from embryo_dist.training.plan import BATCH_A_DEVICE, Plan, plan
+from embryo_dist.training.plan import Plan, plan
 from embryo_dist.tune import nodes
 from embryo_dist.tune.private_ray import this_machine
 from embryo_dist.tune.trial import divide
@@ -61,11 +61,11 @@ def check_folder(config: ManyRuns, kind: str) -> None:
 def check_begun(config: TrainConfig) -> None:
     """Refuse a run that was begun with other options.
 
-    `train` would keep its saved batch under another --devices, but the runs yet to begin would not share it.
+    `train` would keep its stored batch, rate and patience, but the runs yet to begin would not share them.
     """
     if Run(config.out).config_file.exists():
-        batch_size = config.batch_size or BATCH_A_DEVICE * (config.devices or 1)
-        plan(dataclasses.replace(config, batch_size=batch_size), ranks=config.devices)
+        afresh = plan(dataclasses.replace(config, out=config.out / "unused"), ranks=config.devices).config
+        plan(dataclasses.replace(afresh, out=config.out), ranks=config.devices)
 
 
 def _check_devices(config: ManyRuns) -> None:

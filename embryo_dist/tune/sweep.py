@@ -40,9 +40,13 @@ def check_sweep(config: SweepConfig) -> list[Plan]:
     check_folder(config, "a sweep")
     plans = [_rankable(plan(sample, ranks=sample.devices)) for sample in config.samples()]
     ledger = Ledger.open(config, plans[0].shards.fingerprint)
-    begun = (number for number, _ in enumerate(ledger.entries, 1) if ledger.run(number).config_file.exists())
-    if first := next(begun, None):
-        check_begun(_training(config, ledger, first))
+    one_of_each_batch = {
+        entry.values.get("batch_size"): number
+        for number, entry in enumerate(ledger.entries, 1)
+        if ledger.run(number).config_file.exists()
+    }
+    for number in one_of_each_batch.values():
+        check_begun(_training(config, ledger, number))
     return plans
 
 

@@ -194,6 +194,8 @@ def test_the_clustering_head_does_not_start_collapsed(blob_shards, tmp_path):
         ({"backbone": "resnett18"}, "did you mean resnet18"),
         ({"backbone": "missing.safetensors"}, "named after its timm model"),
         ({"unfreeze": 5}, "has 4 blocks"),
+        ({"backbone": "hrnet_w18_small"}, "does not say where the blocks of hrnet_w18_small end"),
+        ({"backbone": "inception_v3"}, "does not run on 32 px images .*--size 299"),
         ({"hpi": 90}, "no times"),
         ({"positive": "good"}, "not a class"),
         ({"init": "nowhere"}, "holds no model.safetensors"),
