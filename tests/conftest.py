@@ -12,6 +12,12 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """Verdicts and cached shards are neither taken from the user's cache nor left in it."""
+    os.environ["EMBRYO_DIST_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def thawed():
     """`cli.main` takes the process for its own, and exempts all that exists from garbage collection."""

@@ -13,10 +13,16 @@ from embryo_dist.distributed.collectives import sum_over_ranks
 
 @dataclass
 class Census:
-    """How many real images a forward pass holds. A rank with none runs on a blank, which has no weight."""
+    """How many real images a forward pass holds. A rank with none runs on blanks, which have no weight."""
 
     here: int = 1
     everywhere: int = 1
+    blanks: int = 1
+    """How many images such a rank runs on."""
+
+    def values(self, x: Tensor) -> int:
+        """How many values a channel of `x` has over all ranks. Dimension 0 may hold tokens as well."""
+        return x.numel() // x.shape[1] * self.everywhere // (self.here or self.blanks)
 
 
 def pooled(mean: Tensor, variance: Tensor, census: Census) -> tuple[Tensor, Tensor]:
@@ -47,7 +53,7 @@ class GlobalBatchNorm(_BatchNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         mean, variance = pooled(*_statistics(x.detach(), self.weight), self.census)
-        count = x[0, 0].numel() * self.census.everywhere
+        count = self.census.values(x)
         remember(self, mean, variance, count)
         weighted = self.census.here > 0
         y: Tensor = self.act(

@@ -1,6 +1,7 @@
 """What the loop asks of an engine, and the default one: DDP."""
 
 import warnings
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Protocol
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 Tensors = dict[str, Tensor]
+Weights = Mapping[str, Tensor]
+"""A state dict. Looking up a tensor may gather it, so all ranks look up the same ones in the same order."""
 
 
 class Engine(Protocol):
@@ -21,7 +24,7 @@ class Engine(Protocol):
     def backward(self, loss: Tensor, last: bool) -> None:
         """Add to the gradient; after the last chunk, average it over ranks and update the weights."""
 
-    def weights(self) -> Tensors:
+    def weights(self) -> Weights:
         """The network's whole state dict."""
 
     def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
@@ -56,7 +59,7 @@ class DDP:
             self._optimizer.step()
             self._optimizer.zero_grad()
 
-    def weights(self) -> Tensors:
+    def weights(self) -> Weights:
         return self._network.state_dict()
 
     def moment(self, parameter: nn.Parameter, name: str) -> Tensor:

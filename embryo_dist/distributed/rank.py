@@ -13,12 +13,30 @@ from embryo_dist import importing
 from embryo_dist.errors import UserError
 
 
-def _serve(launcher: Connection, job: tuple[Any, Any]) -> Exception | None:
+class _Launcher:
+    def __init__(self, channel: Connection) -> None:
+        self._channel, self._sending = channel, threading.Lock()
+        self.imported = threading.Event()
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            self._channel.send(message)
+
+    def keep_in_touch(self) -> None:
+        """Say that this process runs, and end it once the launcher has gone, even by `kill -9`."""
+        with contextlib.suppress(ConnectionError):
+            while not self._channel.poll(1):  # It sends nothing more, so only its end can be read.
+                if self.imported.is_set():  # Loading a library can hold up all threads for minutes.
+                    self.send("alive")
+        os._exit(1)
+
+
+def _serve(launcher: _Launcher, work: Any, options: Any, stall_timeout: float) -> Exception | None:
     from embryo_dist.distributed.world import joined
 
-    work, options = job
+    launcher.imported.set()
     try:
-        with joined() as world:
+        with joined(stall_timeout, launcher.send) as world:
             for line in work(options, world):
                 if world.leads:
                     launcher.send(line)
@@ -30,22 +48,16 @@ def _serve(launcher: Connection, job: tuple[Any, Any]) -> Exception | None:
     return None
 
 
-def _end_with(launcher: Connection) -> None:
-    """The launcher sends nothing more, so this returns only when it has gone, even by `kill -9`."""
-    with contextlib.suppress(EOFError, ConnectionError):
-        launcher.recv()
-    os._exit(1)
-
-
 if __name__ == "__main__":
     channel = Connection(int(sys.argv[1]))
     os.set_inheritable(channel.fileno(), False)
     pickled = channel.recv_bytes()  # Opening it imports torch, which must not delay the watch below.
-    watch = threading.Thread(target=_end_with, args=[channel], daemon=True)
+    launcher = _Launcher(channel)
+    watch = threading.Thread(target=launcher.keep_in_touch, daemon=True)
     watch.start()
     with importing.for_good():
         job = pickle.loads(pickled)
-    outcome = _serve(channel, job)
+    outcome = _serve(launcher, *job)
     sys.stdout.flush()
-    channel.send(outcome)
+    launcher.send(outcome)
     watch.join()  # The launcher ends every rank, which spares us tearing down half-broken collectives.

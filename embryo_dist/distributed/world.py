@@ -4,7 +4,7 @@ import atexit
 import gc
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -13,12 +13,14 @@ from typing import TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from embryo_dist.distributed.gpus import count_gpus, nccl_environment, shares_gpus
 from embryo_dist.distributed.signals import stop_request
+from embryo_dist.distributed.watchdog import Watchdog
+from embryo_dist.errors import Stalled
 
 T = TypeVar("T")
 
 STORE_VARIABLE = "EMBRYO_DIST_STORE"
-PATIENCE = timedelta(minutes=30)  # A rank that dies is noticed at once; this is for one that hangs.
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class World:
     """The same ranks over gloo, for agreeing on things without waiting for a GPU."""
     stop: threading.Event = field(default_factory=threading.Event)
     """Set when a signal asks this rank to stop."""
+    watchdog: Watchdog = field(default_factory=Watchdog)
 
     @property
     def leads(self) -> bool:
@@ -62,6 +65,13 @@ class World:
             dist.broadcast_object_list(box, 0, self.hosts)
         return box[0]
 
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.hosts)
+        return values
+
 
 def alone() -> World:
     """One process, on a GPU if there is one."""
@@ -74,25 +84,33 @@ def is_rank() -> bool:
 
 
 @contextmanager
-def joined() -> Iterator[World]:
-    """Meet the other ranks, if a launcher started any."""
+def joined(stall_timeout: float, report: Callable[[Stalled], None]) -> Iterator[World]:
+    """Meet the other ranks, if a launcher started any. If they stall, `report` it and end the process."""
     with stop_request() as stop:
         if not is_rank():
             yield World(alone().device, stop=stop)
             return
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        on_gpu = torch.cuda.is_available()
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-        if on_gpu:
-            torch.cuda.set_device(device)
+        device, watchdog = _device(rank), Watchdog(stall_timeout)
+        timeout = timedelta(seconds=watchdog.slow_timeout + 300)  # The watchdog comes first, and says more.
         if not dist.is_initialized():
-            backend, store = "nccl" if on_gpu else "gloo", os.environ.get(STORE_VARIABLE, "env://")
+            on_gpu, store = device.type == "cuda", os.environ.get(STORE_VARIABLE, "env://")
             dist.init_process_group(
-                backend, store, PATIENCE, size, rank, device_id=device if on_gpu else None
+                "nccl" if on_gpu else "gloo", store, timeout, size, rank, device_id=device if on_gpu else None
             )
             atexit.register(_leave)
-        hosts = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=PATIENCE))
-        yield World(device, rank, size, hosts, stop)
+        hosts = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+        with watchdog.watching(hosts, report):
+            yield World(device, rank, size, hosts, stop, watchdog)
+
+
+def _device(rank: int) -> torch.device:
+    if not (gpus := count_gpus()):
+        return torch.device("cpu")
+    os.environ.update(nccl_environment(rank) | os.environ)
+    index = int(os.environ["LOCAL_RANK"])
+    torch.cuda.set_device(device := torch.device("cuda", index % gpus if shares_gpus() else index))
+    return device
 
 
 def _leave() -> None:

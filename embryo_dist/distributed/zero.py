@@ -3,11 +3,14 @@
 import logging
 import os
 import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from embryo_dist.distributed.engine import Tensors
+from embryo_dist.distributed.engine import Tensors, Weights
 
 BUCKET = 10**7  # Elements. DeepSpeed's own 5e8 is twenty ResNet-50s.
 
@@ -47,12 +50,8 @@ class ZeRO:
         self._engine.backward(loss, scale_wrt_gas=False)
         self._engine.step()  # It counts the chunks itself, and acts on the last.
 
-    def weights(self) -> Tensors:
-        weights = self._network.state_dict()
-        for name, parameter in self._network.named_parameters():
-            with self._deepspeed.zero.GatheredParameters(parameter):
-                weights[name] = parameter.detach().clone()
-        return weights
+    def weights(self) -> Weights:
+        return _Gathered(self._network.state_dict(keep_vars=True), self._deepspeed.zero.GatheredParameters)
 
     def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
         value: Tensor = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, name)
@@ -60,3 +59,21 @@ class ZeRO:
 
     def set_moment(self, parameter: nn.Parameter, name: str, value: Tensor) -> None:
         self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value.to(parameter.device), name)
+
+
+@dataclass(frozen=True, eq=False)
+class _Gathered(Mapping[str, Tensor]):
+    """Whole tensors, gathered as they are looked up, so that a rank need hold only one at a time."""
+
+    parts: Tensors
+    gathering: Callable[[list[Tensor]], AbstractContextManager[object]]
+
+    def __getitem__(self, name: str) -> Tensor:
+        with self.gathering([self.parts[name]]):
+            return self.parts[name].detach().clone()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.parts)
+
+    def __len__(self) -> int:
+        return len(self.parts)

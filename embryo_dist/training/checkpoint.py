@@ -11,7 +11,6 @@ import safetensors.torch
 from embryo_dist.distributed.engine import Tensors
 from embryo_dist.errors import UserError
 from embryo_dist.files import atomic
-from embryo_dist.models.saved import portable
 from embryo_dist.terminal import say
 
 FORMAT = 1
@@ -34,6 +33,8 @@ class Standing:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Its tensors are contiguous, and on the host."""
+
     standing: Standing
     weights: Tensors
     moments: Tensors
@@ -48,7 +49,7 @@ def save(checkpoint: Checkpoint, folder: Path) -> None:
         for name, tensor in getattr(checkpoint, part).items()
     }
     metadata = {"format": str(FORMAT), "standing": json.dumps(asdict(checkpoint.standing))}
-    content = safetensors.torch.save(portable(tensors), metadata)
+    content = safetensors.torch.save(tensors, metadata)
     path = folder / f"step-{checkpoint.standing.step:09}-{zlib.crc32(content):08x}.safetensors"
     with atomic(path) as scratch:
         scratch.write_bytes(content)

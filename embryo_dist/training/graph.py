@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from embryo_dist.distributed.collectives import sum_over_ranks
+from embryo_dist.errors import FastPathFailed, first_error, in_a_line
 from embryo_dist.terminal import say
 from embryo_dist.training.batches import Batch
+from embryo_dist.training.self_check import FALLS_BACK, SELF_CHECK
 from embryo_dist.training.step import Step
 
 
@@ -37,7 +39,10 @@ class Replay:
     def __call__(self, batch: Batch) -> Tensor:
         self._until_capture -= 1
         if self._until_capture == 0:
-            self._graph = self._capture_checked(batch) if dist.is_initialized() else self._capture(batch)
+            if dist.is_initialized():
+                self._capture_and_check(batch)
+            else:
+                self._capture(batch)
         if self._graph is None:
             return self._step(batch)
         for slot, tensor in zip(self._batch, batch, strict=True):
@@ -45,15 +50,35 @@ class Replay:
         self._graph.replay()
         return self._reading.clone()
 
+    def close(self) -> None:
+        """NCCL's communicator cannot be destroyed while a graph that uses it lives."""
+        if self._graph is not None:
+            self._graph.reset()
+            self._graph = None
+
     def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
-        self._batch, graph = Batch(*(tensor.clone() for tensor in batch)), torch.cuda.CUDAGraph()
+        """A failure leaves DDP's reducer half-way and can jam the allocator, so these ranks cannot go on."""
+        self._batch, cause = Batch(*(tensor.clone() for tensor in batch)), ""
+        graph = self._graph = torch.cuda.CUDAGraph()
         gc.collect()  # Freeing an earlier trial's graph during the capture would spoil it.
-        # Other threads go on using CUDA: those that read ahead, and NCCL's watchdog.
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-            self._reading = self._step(self._batch)
+        try:
+            # Other threads go on using CUDA: those that read ahead, and NCCL's watchdog.
+            with torch.cuda.graph(
+                graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"
+            ):
+                self._reading = self._step(self._batch)
+        except RuntimeError as error:
+            if isinstance(first := first_error(error), torch.OutOfMemoryError):
+                raise first from None
+            cause = in_a_line(first)
+        for rank, found in enumerate(self._step.schedule.world.all_gather(cause)):
+            if found:
+                raise FastPathFailed(
+                    f"Capturing the CUDA graph failed on rank {rank} ({found})", "cuda_graph", False
+                )
         return graph
 
-    def _capture_checked(self, batch: Batch) -> torch.cuda.CUDAGraph | None:
+    def _capture_and_check(self, batch: Batch) -> None:
         """A graph that holds collectives is kept only if every rank sees it do what the eager step does."""
         world, trained = self._step.schedule.world, self._optimizer.param_groups[0]["params"]
         state = [*self._step.network.state_dict().values()]
@@ -68,21 +93,14 @@ class Replay:
 
         self._step(batch)
         eager = undo()
-        try:
-            graph = self._capture(batch)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
-            self._optimizer.zero_grad()
-            graph = None
-        if not world.anywhere(graph is None)[0] and graph is not None:
-            graph.replay()
-            replayed = undo()
-            average = sum_over_ranks(replayed) / world.size
-            if not world.anywhere(not (_near(replayed, eager, 0.2) and _near(replayed, average, 1e-4)))[0]:
-                return graph
-        say("the CUDA graph did not repeat the eager step on every rank, so training goes on without it")
-        return None
+        self._capture(batch).replay()
+        replayed = undo()
+        average = sum_over_ranks(replayed) / world.size
+        if world.anywhere(not (_near(replayed, eager, 0.2) and _near(replayed, average, 1e-4)))[0]:
+            self.close()
+            say(f"{SELF_CHECK} the CUDA graph did not repeat the eager step on every rank, {FALLS_BACK}")
+        else:
+            say(f"{SELF_CHECK} the CUDA graph repeats the eager step, collectives included")
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The choices that depend on the device: precision, and whether to fuse or compile."""
+"""The choices that depend on the device: precision, and whether to capture, fuse or compile."""
 
 import os
 import shutil
@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from embryo_dist.config.training import TrainConfig
-from embryo_dist.distributed.world import World
+from embryo_dist.config.training import Execution, TrainConfig
 from embryo_dist.models import fused
 from embryo_dist.models.encoder import Encoder
 
@@ -31,11 +30,19 @@ def _has_bf16(device: torch.device) -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
-def fuses(config: TrainConfig, world: World, encoder: Encoder) -> bool:
-    """Whether the encoder trains with our own kernels, which Triton builds in seconds."""
-    wanted = world.size == 1 if config.fused is None else config.fused  # They have yet to run under NCCL.
+def autocast(device: torch.device, bf16: bool) -> torch.autocast:
+    # A cache of cast weights would outlive the capture of a CUDA graph.
+    return torch.autocast(device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+
+
+def captures(execution: Execution, device: torch.device) -> bool:
+    return execution.cuda_graph and execution.engine == "ddp" and device.type == "cuda"
+
+
+def fuses(config: TrainConfig, device: torch.device, encoder: Encoder) -> bool:
+    """Whether to try our own kernels, which Triton builds in seconds."""
     suited = config.engine == "ddp" and config.precision != "fp32" and fused.fits(encoder)
-    return wanted and suited and _runs_triton(world.device) and _has_bf16(world.device)
+    return config.fused is not False and suited and _runs_triton(device) and _has_bf16(device)
 
 
 def _runs_triton(device: torch.device) -> bool:

@@ -28,9 +28,16 @@ class Journal:
         self._spread = self._speed = self._waited = 0.0
         self.note = ""
         self.restart_clock()
+        if schedule.world.device.type == "cuda":  # The self-check or an earlier trial may have needed more.
+            torch.cuda.reset_peak_memory_stats(schedule.world.device)
         if schedule.world.leads:  # Lines written after the checkpoint are about to be written again.
             lines = file.read_text().splitlines(keepends=True) if standing.lines and file.exists() else []
             write_text(file, "".join(lines[: standing.lines]))
+
+    @property
+    def collapsed(self) -> bool:
+        """Whether the latest step gave all its views the same output."""
+        return self._spread < COLLAPSED
 
     def restart_clock(self) -> None:
         self._since, self._since_step, self._waited = time.perf_counter(), self._standing.step, 0.0
@@ -83,8 +90,8 @@ class Journal:
         shown = [
             f"{name.replace('_', ' ')} {value:.3f}" for name, value in figures.items() if value is not None
         ]
-        if self._spread < COLLAPSED:
-            shown.append("the outputs have collapsed to one point (try a lower --lr)")
+        if self.collapsed:
+            shown.append("not kept: the outputs have collapsed to one point")
         say(f"epoch {line['epoch']}/{self._schedule.epochs}: {', '.join([self.note, *shown])}")
         self.restart_clock()
         return line

@@ -1,6 +1,6 @@
 """A network with its optimiser and engine: what takes steps, and what a checkpoint restores."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from embryo_dist.config.training import Execution
 from embryo_dist.distributed.batchnorm import Census, make_global
-from embryo_dist.distributed.engine import DDP, Engine, Tensors
+from embryo_dist.distributed.engine import DDP, Engine, Tensors, Weights
 from embryo_dist.training.batches import Batch
 from embryo_dist.training.graph import Replay
+from embryo_dist.training.hardware import captures
 from embryo_dist.training.lesson import Lesson
 from embryo_dist.training.step import Step, statistics_kept
 
@@ -27,7 +28,7 @@ class Learner:
         self._trained = {name: value for name, value in network.named_parameters() if value.requires_grad}
         self._moments = MOMENTS[lesson.optimizer]
 
-        captured = execution.cuda_graph and execution.engine == "ddp" and world.device.type == "cuda"
+        captured = captures(execution, world.device)
         lr = torch.zeros((), device=world.device) if captured else 0.0  # A graph would freeze a number.
         if lesson.optimizer == "adam":
             optimizer: torch.optim.Optimizer = torch.optim.Adam(
@@ -44,26 +45,28 @@ class Learner:
 
             self._engine = ZeRO(network, optimizer, int(execution.engine[-1]), len(schedule.chunks))
         self._eager = Step(network, self._engine, lesson.objective, schedule, census)
-        self._step: Callable[[Batch], Tensor] = Replay(self._eager, optimizer) if captured else self._eager
+        self._replay = Replay(self._eager, optimizer) if captured else None
 
     def step(self, batch: Batch, lr: float) -> Tensor:
         self._set_lr(lr)
-        return self._step(batch)
+        return (self._replay or self._eager)(batch)
 
-    def weights(self) -> Tensors:
+    def close(self) -> None:
+        if self._replay:
+            self._replay.close()
+
+    def weights(self) -> Weights:
         """The whole state dict, the same on every rank."""
         if not self._shares_statistics:
             for buffer in self._eager.network.buffers():
                 dist.broadcast(buffer, 0)
         return self._engine.weights()
 
-    def moments(self) -> Tensors:
+    def moments(self) -> Iterator[tuple[str, Tensor]]:
         """The optimiser's state, whole and by name, so that any engine on any ranks can take it up."""
-        return {
-            f"{moment}/{name}": self._engine.moment(parameter, moment)
-            for name, parameter in self._trained.items()
-            for moment in self._moments
-        }
+        for name, parameter in self._trained.items():
+            for moment in self._moments:
+                yield f"{moment}/{name}", self._engine.moment(parameter, moment)
 
     def resume(self, moments: Tensors, steps: int, any_batch: Batch) -> None:
         self._set_lr(0.0)

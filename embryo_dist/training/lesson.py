@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from embryo_dist.distributed.engine import Tensors
+from embryo_dist.distributed.engine import Weights
 from embryo_dist.distributed.launch import Line
 from embryo_dist.training.batches import Batch
 from embryo_dist.training.schedule import Schedule
@@ -22,7 +22,7 @@ class Lesson:
     lr: Callable[[int], float]
     optimizer: str = "adam"
     batchnorm: str = "global"
-    validate: Callable[[Tensors], tuple[float | None, Line]]
+    validate: Callable[[Weights], tuple[float | None, Line]]
     """From the network's weights to the score to stop on (None keeps the last epoch) and figures to log."""
     patience: int = 1
     """How many epochs may pass without a better score."""

@@ -2,12 +2,17 @@
 
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+
+import torch
+from torch import Tensor
 
 from embryo_dist.config.training import Execution
 from embryo_dist.distributed.engine import Tensors
 from embryo_dist.distributed.launch import Line
-from embryo_dist.errors import Interrupted
+from embryo_dist.distributed.world import World
+from embryo_dist.errors import Interrupted, UserError
 from embryo_dist.runs import Run
 from embryo_dist.terminal import Progress, say
 from embryo_dist.training import checkpoint
@@ -25,20 +30,41 @@ def fit(lesson: Lesson, run: Run, execution: Execution) -> Generator[Line, None,
 
     Every rank runs this within `capturable_stream`.
     """
-    schedule, world, every = lesson.schedule, lesson.schedule.world, execution.checkpoint_every
+    schedule, world = lesson.schedule, lesson.schedule.world
     saved = checkpoint.load_newest(run.checkpoints)
-    standing, best = (saved.standing, saved.best) if saved else (Standing(), {})
+    standing, best = (saved.standing, saved.best if world.leads else {}) if saved else (Standing(), {})
     journal = Journal(run.metrics_file, standing, schedule, lesson.objective.views)
     if saved:
         say(f"resuming from step {standing.step}")
-        if standing.done:
-            return best
-        lesson.network.load_state_dict(saved.weights)
-    learner = Learner(lesson, execution)
-    if saved:
-        learner.resume(saved.moments, standing.step, next(lesson.batches(range(1))))
-    del saved
+    if not standing.done:
+        if saved:
+            lesson.network.load_state_dict(saved.weights)
+        with closing(Learner(lesson, execution)) as learner:
+            if saved:
+                learner.resume(saved.moments, standing.step, next(lesson.batches(range(1))))
+            del saved
+            yield from _steps(lesson, learner, journal, standing, best, run, execution.checkpoint_every)
+        if standing.step < schedule.steps:
+            say(f"stopping early: validation has not improved for {lesson.patience} epochs")
+    if not (best := world.from_leader(best)):
+        raise UserError(
+            "The outputs had collapsed to one point at the end of every epoch, so there is no model: start "
+            "again in a new --out, with a lower --lr."
+        )
+    return best
 
+
+def _steps(
+    lesson: Lesson,
+    learner: Learner,
+    journal: Journal,
+    standing: Standing,
+    best: Tensors,
+    run: Run,
+    every: int | None,
+) -> Iterator[Line]:
+    """Step, validate and save until the run is done. The first rank keeps the best weights in `best`."""
+    schedule, world = lesson.schedule, lesson.schedule.world
     next_save = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
     journal.restart_clock()
     with Progress("step", schedule.steps, standing.step) as progress:
@@ -46,18 +72,18 @@ def fit(lesson: Lesson, run: Run, execution: Execution) -> Generator[Line, None,
             lr = lesson.lr(standing.step)
             journal.add(learner.step(batch, lr))
             standing.step += 1
+            world.watchdog.beat(slow=False)
             progress.advance(note=journal.note)
 
             ends_epoch = standing.step % schedule.steps_per_epoch == 0
             if ends_epoch or standing.step % STEPS_BETWEEN_LINES == 0:
                 yield journal.step_line({"lr": lr, **lesson.facts})
             if ends_epoch:
-                weights = learner.weights()
-                score, figures = lesson.validate(weights)
-                if kept := _rank_epoch(standing, score):
-                    best = {name: tensor.clone() for name, tensor in weights.items()}
-                stalled = standing.epochs_since_best >= lesson.patience
-                standing.done = stalled or standing.step == schedule.steps
+                score, figures = lesson.validate(learner.weights())
+                if kept := _rank_epoch(standing, score, world.from_leader(journal.collapsed)):
+                    best.update(_to_first_host(learner.weights().items(), world))
+                exhausted = standing.epochs_since_best >= lesson.patience
+                standing.done = exhausted or standing.step == schedule.steps
                 yield journal.validation_line(figures, kept)
 
             stop, overdue = world.anywhere(world.stop.is_set(), time.monotonic() > next_save)
@@ -65,24 +91,40 @@ def fit(lesson: Lesson, run: Run, execution: Execution) -> Generator[Line, None,
             if due or stop or standing.done:
                 journal.settle()
                 began = time.monotonic()
-                state = ({}, {}) if standing.done else (learner.weights(), learner.moments())
-                if world.leads:
-                    checkpoint.save(Checkpoint(standing, *state, best), run.checkpoints)
-                world.barrier()  # No rank stops, and so ends the job, before the file is whole.
+                _save(learner, standing, best, run, world)
                 repaid = 100 * (time.monotonic() - began)  # Saving gets a hundredth of the run at most.
                 next_save = time.monotonic() + max(SECONDS_BETWEEN_CHECKPOINTS, repaid)
             if stop:
                 raise Interrupted(f"Stopped at step {standing.step}, and saved: the same command carries on.")
             if standing.done:
-                break
-    if standing.step < schedule.steps:
-        say(f"stopping early: validation has not improved for {lesson.patience} epochs")
-    return best
+                return
 
 
-def _rank_epoch(standing: Standing, score: float | None) -> bool:
+def _save(learner: Learner, standing: Standing, best: Tensors, run: Run, world: World) -> None:
+    world.watchdog.beat(slow=True)
+    weights = {} if standing.done else _to_first_host(learner.weights().items(), world)
+    moments = {} if standing.done else _to_first_host(learner.moments(), world)
+    if world.leads:
+        checkpoint.save(Checkpoint(standing, weights, moments, best), run.checkpoints)
+    world.barrier()  # No rank stops, and so ends the job, before the file is whole.
+    world.watchdog.beat(slow=standing.done)
+
+
+def _to_first_host(tensors: Iterable[tuple[str, Tensor]], world: World) -> Tensors:
+    """Copies in the first rank's host memory. All ranks help to gather each tensor, and none keeps it."""
+    layout = torch.contiguous_format  # As safetensors wants it.
+    return {
+        name: tensor.to("cpu", copy=True, memory_format=layout) for name, tensor in tensors if world.leads
+    }
+
+
+def _rank_epoch(standing: Standing, score: float | None, collapsed: bool) -> bool:
     """Whether this epoch is the one to keep. A tie goes to the longer training, but is no improvement."""
+    if collapsed:
+        standing.epochs_since_best += 1
+        return False
     if score is None:
+        standing.epochs_since_best = 0
         return True
     record = -math.inf if standing.best_score is None else standing.best_score
     standing.best_score = max(score, record)

@@ -13,17 +13,16 @@ from embryo_dist.distributed.world import World
 from embryo_dist.evaluation.features import features
 from embryo_dist.models import heads
 from embryo_dist.models.encoder import Encoder, as_images
-from embryo_dist.terminal import say
-from embryo_dist.training import losses
+from embryo_dist.training import fast_path, losses
 from embryo_dist.training.augment import augment, draw_paya, draw_simclr
 from embryo_dist.training.batches import Batches
-from embryo_dist.training.hardware import compiled, compiles, fuses
+from embryo_dist.training.hardware import autocast
 from embryo_dist.training.lesson import Lesson
 from embryo_dist.training.plan import Plan
 from embryo_dist.training.probe import Probe
 from embryo_dist.training.schedule import Schedule
 from embryo_dist.training.step import Objective
-from embryo_dist.training.store import Store, Streamed
+from embryo_dist.training.store import Store
 
 SAMPLES_FOR_CENTRES = 1024
 
@@ -36,8 +35,7 @@ class Network(nn.Module):
         self.encoder, self.head, self.encode, self.bf16 = encoder, head, encode, bf16
 
     def forward(self, images: Tensor) -> Tensor:
-        # A cache of cast weights would outlive the capture of a CUDA graph.
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
+        with autocast(images.device, self.bf16):
             encoded = self.encode(self.encoder, images)
         outputs: Tensor = self.head(encoded.to(images.dtype))
         return outputs
@@ -52,6 +50,8 @@ def make_lesson(plan: Plan, probe: Probe) -> Lesson:
     labels = plan.task.labels(rows) if plan.task and config.method != "simclr" else None
     student = copy.deepcopy(encoder)
     student.unfreeze(config.unfreeze)
+    for name in plan.unused:
+        student.get_parameter(name).requires_grad_(False)
 
     head: nn.Module
     if labels is not None and config.method == "ce":
@@ -71,32 +71,22 @@ def make_lesson(plan: Plan, probe: Probe) -> Lesson:
     def lr(step: int) -> float:
         return plan.lr * ((1 + math.cos(math.pi * step / schedule.steps)) / 2 if config.method == "ce" else 1)
 
-    encode: Callable[..., Tensor] = Encoder.forward
-    transform: Callable[..., Tensor] = augment
-    if fuses(config, world, student):
-        from embryo_dist.models.fused import resnet
-
-        say("building the fused kernels, which takes some seconds the first time")
-        encode = resnet.encode
-    elif compiles(config, world.device, schedule.steps * plan.batch_size * views // world.size):
-        say("compiling the encoder, which takes about a minute the first time")
-        encode, transform = compiled(encode), compiled(transform)  # Not the head, which sweeps vary.
-    if config.albumentations is not None:
-        store, transform = Streamed(plan.shards, world.device), _made_on_the_host
-
     colour = plan.shards.manifest.preprocessing.colour
     draw = partial(draw_simclr, colour=colour) if config.method == "simclr" else draw_paya
     batches = Batches(schedule, store, rows, labels, views, draw, config.albumentations)
+    chosen = fast_path.choose(
+        config, student, batches, augment if config.albumentations is None else _made_on_the_host
+    )
     return Lesson(
-        network=Network(student, head, encode, probe.bf16),
-        objective=Objective(views, transform, loss),
+        network=Network(student, head, chosen.encode, probe.bf16),
+        objective=Objective(views, chosen.augment, loss),
         schedule=schedule,
         batches=batches,
         lr=lr,
         optimizer=config.optimizer,
         batchnorm=config.batchnorm,
         validate=probe,
-        patience=config.patience,
+        patience=plan.patience,
         facts=facts,
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from embryo_dist.distributed.engine import Tensors
+from embryo_dist.distributed.engine import Tensors, Weights
 from embryo_dist.distributed.launch import Line
 from embryo_dist.distributed.world import World
 from embryo_dist.evaluation.calibration import enough_to_fit
@@ -34,8 +34,9 @@ class Probe:
     scores: Scores | None = None
     """What it last made of the validation split."""
 
-    def __call__(self, weights: Tensors) -> tuple[float | None, Line]:
-        self.encoder.load_state_dict(encoder_weights(weights))
+    def __call__(self, weights: Weights) -> tuple[float | None, Line]:
+        for name, tensor in self.encoder.state_dict().items():
+            tensor.copy_(weights[f"encoder.{name}"])
         return self.score()
 
     def score(self) -> tuple[float | None, Line]:

@@ -61,7 +61,8 @@ def begun(job: Plan, world: World) -> Iterator[Probe]:
         torch.manual_seed(config.seed)
         try:
             rows = np.r_[job.rows, job.task.rows("val")] if job.task else job.rows
-            store = open_store(job.shards, rows, config.stream, world)
+            on_host = config.albumentations is not None  # That is where it augments.
+            store = open_store(job.shards, rows, "always" if on_host else config.stream, world)
             bf16 = uses_bf16(config, world.device)
             _announce(job, store, bf16, world)
             yield Probe(_encoder(job).to(world.device), job, store, world, bf16)

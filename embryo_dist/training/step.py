@@ -52,11 +52,8 @@ class Step:
         return torch.stack([loss.detach(), spread])
 
     def _forward(self, batch: Batch, chunk: Chunk) -> Tensor:
-        pixels, draws, views = batch.pixels[chunk.here], batch.draws[chunk.here], self.objective.views
-        self.census.here, self.census.everywhere = len(pixels) * views, chunk.size * views
-        if not len(pixels):  # A rank with no samples still has to join every collective.
-            pixels, draws = pixels.new_zeros(1, *pixels.shape[1:]), draws.new_zeros(1, *draws.shape[1:])
-        images = self.objective.augment(pixels, draws)
+        self.schedule.world.watchdog.beat()
+        images = self.objective.augment(*take_chunk(batch, chunk, self.census))
         return self.engine.forward(images, last=chunk is self.schedule.chunks[-1])[: self.census.here]
 
     def _loss(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,6 +62,15 @@ class Step:
         everyone = gather(outputs, counts)
         spread = F.normalize(everyone.detach(), dim=1).var(0, correction=0).sum()  # 0 when collapsed
         return self.objective.loss(everyone, targets, slice(start, start + len(outputs))), spread
+
+
+def take_chunk(batch: Batch, chunk: Chunk, census: Census) -> tuple[Tensor, Tensor]:
+    """This rank's pixels and draws of a chunk. It also tells `census` how many views they make."""
+    pixels, draws, views = batch.pixels[chunk.here], batch.draws[chunk.here], batch.draws.shape[1]
+    census.here, census.everywhere, census.blanks = len(pixels) * views, chunk.size * views, views
+    if not len(pixels):  # A rank with no samples still has to join every collective.
+        return pixels.new_zeros(1, *pixels.shape[1:]), draws.new_zeros(1, *draws.shape[1:])
+    return pixels, draws
 
 
 @contextmanager

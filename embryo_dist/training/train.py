@@ -1,17 +1,26 @@
 """The `train` command."""
 
+import gc
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
+import torch
+
+from embryo_dist.config.schema import flag
 from embryo_dist.config.training import TrainConfig
-from embryo_dist.distributed.launch import Line, count_devices, launch, on_leading_node
-from embryo_dist.distributed.world import World
+from embryo_dist.distributed.launch import Line, count_devices, count_ranks, launch, on_leading_node
+from embryo_dist.distributed.world import World, is_rank
+from embryo_dist.errors import FastPathFailed, UserError
 from embryo_dist.runs import Run
 from embryo_dist.terminal import say
 from embryo_dist.tracking.wandb_run import tracked
 from embryo_dist.training.plan import Plan, plan
+from embryo_dist.training.self_check import FALLS_BACK, SELF_CHECK
 from embryo_dist.training.stages import both_stages, first_stage
+
+Stages = Callable[[Plan, World], Iterator[Line]]
 
 
 def train(config: TrainConfig) -> dict[str, Any]:
@@ -38,9 +47,37 @@ def best_score(run: Run) -> float | None:
     return next((line["val_auc"] for line in reversed(run.metrics()) if line.get("kept")), None)
 
 
-def _lines(stages: Callable[[Plan, World], Iterator[Line]], job: Plan) -> Generator[Line, None, None]:
-    config, devices = job.config, count_devices(job.config.devices)
+def _lines(stages: Stages, job: Plan) -> Generator[Line, None, None]:
+    lines = _launched(stages, job)
+    logged = replace(job.config, devices=count_ranks(job.config.devices))
+    yield from tracked(lines, logged) if on_leading_node() else lines
+
+
+def _launched(stages: Stages, job: Plan) -> Generator[Line, None, None]:
+    """The ranks' lines. Where a part of the fast path breaks, new ranks carry on without it."""
+    devices, grouped, latest = count_devices(job.config.devices), job.config.engine != "ddp", (-1, False)
     if devices > 1:
         say(f"starting {devices} ranks")
-    lines = launch(stages, job, devices, grouped=config.engine != "ddp")
-    yield from tracked(lines, config) if on_leading_node() else lines
+    while True:
+        try:
+            with closing(
+                launch(stages, job, devices, grouped=grouped, stall_timeout=job.config.stall_timeout)
+            ) as lines:
+                for line in lines:
+                    if (place := (line["step"], "kept" in line)) > latest:  # New ranks repeat some steps.
+                        latest = place
+                        yield line
+            return
+        except FastPathFailed as failure:
+            switch = (
+                flag(f"no_{failure.option}")
+                if failure.value is False
+                else f"{flag(failure.option)} {failure.value}"
+            )
+            if is_rank():  # These ranks are torchrun's.
+                raise UserError(f"{failure}: run the same command with {switch}.") from None
+            say(f"{SELF_CHECK} {failure}, {FALLS_BACK}, in new ranks and as with {switch}")
+            job, grouped = replace(job, config=replace(job.config, **{failure.option: failure.value})), True
+        gc.collect()
+        with suppress(RuntimeError):  # A lone rank ran in this process, and its GPU may refuse any call.
+            torch.cuda.empty_cache()

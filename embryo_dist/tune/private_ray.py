@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-import torch
-
+from embryo_dist.distributed.gpus import count_gpus
 from embryo_dist.threads import cores
 from embryo_dist.tune.trial import Experiment, Machine, Node
 
@@ -33,7 +32,7 @@ def this_machine() -> Machine:
     """The part of this node that is ours."""
     cpus = cores()
     granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE") or cpus
-    return Machine(min(cpus, int(granted)), torch.cuda.device_count())
+    return Machine(min(cpus, int(granted)), count_gpus())
 
 
 @contextmanager

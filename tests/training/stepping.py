@@ -57,7 +57,7 @@ def take_steps(config, world, steps):
         return {
             "start": start,
             "weights": copied(learner.weights()),
-            "moments": copied(learner.moments()),
+            "moments": copied(dict(learner.moments())),
             "losses": losses,
         }
 

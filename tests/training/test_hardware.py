@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from embryo_dist.distributed.world import World
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.training import hardware
 from tests.training.stepping import tiny
@@ -23,17 +22,14 @@ def node(tmp_path, monkeypatch):
     return tmp_path
 
 
-def fuses(ranks=1, backbone="resnet50", device=GPU, **options):
+def fuses(backbone="resnet50", device=GPU, **options):
     with torch.device("meta"):
         encoder = Encoder(backbone, 3, 224)
-    return hardware.fuses(
-        tiny("data", "run", **{"precision": "auto"} | options), World(device, 0, ranks), encoder
-    )
+    return hardware.fuses(tiny("data", "run", **{"precision": "auto"} | options), device, encoder)
 
 
-def test_the_fused_kernels_are_the_default_only_where_they_have_run(node):
-    assert fuses() and fuses(ranks=8, fused=True)
-    assert not fuses(ranks=8)
+def test_the_fused_kernels_are_tried_by_default_where_they_suit(node):
+    assert fuses() and fuses(devices=8)
     assert not fuses(fused=False)
     assert not fuses(precision="fp32")
     assert not fuses(engine="zero2")

@@ -192,7 +192,7 @@ def test_killing_a_rank_or_the_command_loses_nothing_on_two_ranks(unbroken, tmp_
 
     process, ranks = start(broken)
     ranks[1].kill()
-    assert "A rank was ended by SIGKILL" in process.communicate(timeout=120)[1]
+    assert "Rank 1 was ended by SIGKILL" in process.communicate(timeout=120)[1]
     assert process.returncode == 1 and gone(ranks)
 
     process, ranks = start(broken)

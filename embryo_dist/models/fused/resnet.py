@@ -19,9 +19,22 @@ def encode(encoder: Encoder, images: Tensor) -> Tensor:
     with torch.autocast(device, enabled=False):
         x = torch.empty_like(images, dtype=dtype, memory_format=torch.channels_last)
         torch.addcmul(-encoder.mean / encoder.std, images, 1 / encoder.std, out=x)
-        blocks = [*net.layer1, *net.layer2, *net.layer3, *net.layer4]
-        features: Tensor = net.forward_head(through([net, *blocks], x))
+        blocks = [net.get_submodule(name) for name in block_names(encoder)]
+        features: Tensor = net.forward_head(through(blocks, x))
     return features
+
+
+def block_names(encoder: Encoder) -> list[str]:
+    """The paths of the stem, for which the whole ResNet stands, and of each bottleneck block."""
+    stages = {stage: getattr(encoder.net, stage) for stage in ("layer1", "layer2", "layer3", "layer4")}
+    return ["", *(f"{stage}.{index}" for stage, blocks in stages.items() for index in range(len(blocks)))]
+
+
+def through_timm(blocks: list[Any], x: Tensor) -> Tensor:
+    """What `through` computes, by timm's own modules."""
+    for block in blocks:
+        x = block.maxpool(block.act1(block.bn1(block.conv1(x)))) if hasattr(block, "maxpool") else block(x)
+    return x
 
 
 def through(blocks: list[nn.Module], x: Tensor) -> Tensor:
