@@ -5,7 +5,6 @@ import io
 import json
 import math
 import re
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from zlib_ng import zlib_ng
 
 from embryo_dist.errors import UserError
 from embryo_dist.shards.manifest import FORMAT, Manifest
@@ -49,20 +49,20 @@ class Shards:
         return _store(self.location, frozenset(shard.sha256 for shard in self.manifest.shards))
 
     @cached_property
-    def _places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's shard number, offset and checksum (-1 for none), and whether to check it."""
+    def _places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's shard number, offset and checksum (-1 for none)."""
         numbers = pd.Index([shard.name for shard in self.manifest.shards]).get_indexer(self.samples["shard"])
         listed = self.samples.get("crc32", pd.Series(-1, self.samples.index)).astype(np.int64).to_numpy()
-        return numbers, self.samples["offset"].to_numpy(), listed, listed >= 0
+        return numbers, self.samples["offset"].to_numpy(), listed
 
     def read(self, rows: NDArray[np.int64], out: Pixels | None = None) -> Pixels:
         """The pixels of these rows of `samples`, as [rows, height, width, channels]. Thread-safe.
 
-        A sample is checked against its checksum when first read, and whenever it crosses a network.
+        Every read is checked against the sample's checksum: a tar can be replaced while a run streams it.
         """
         rows = np.asarray(rows, np.int64)
         pixels = np.empty((len(rows), *self.shape), np.uint8) if out is None else out
-        numbers, offsets, checksums, unchecked = self._places
+        numbers, offsets, checksums = self._places
         by_shard: dict[int, list[int]] = {}
         for place, number in enumerate(numbers[rows].tolist()):
             by_shard.setdefault(number, []).append(place)
@@ -70,12 +70,10 @@ class Shards:
         def read_shard(number: int) -> None:
             shard, places = self.manifest.shards[number], by_shard[number]
             outs = [pixels[place] for place in places]
-            remote = self.store.read_into(shard, offsets[rows[places]].tolist(), outs)
-            for row, sample in zip(rows[places].tolist(), outs, strict=True):
-                if unchecked[row] or (remote and checksums[row] >= 0):
-                    if zlib.crc32(sample.data) != checksums[row]:
-                        raise Damaged(f"Shard {shard.name}", "is damaged")
-                    unchecked[row] = False
+            self.store.read_into(shard, offsets[rows[places]].tolist(), outs)
+            for checksum, sample in zip(checksums[rows[places]].tolist(), outs, strict=True):
+                if checksum not in (-1, zlib_ng.crc32(sample.data)):
+                    raise Damaged(f"Shard {shard.name}", "is damaged, or has been overwritten")
 
         if isinstance(self.store, ObjectStore) and len(by_shard) > 1:
             with ThreadPoolExecutor(REMOTE_SHARDS_AT_ONCE) as pool:

@@ -42,10 +42,9 @@ class Folder:
     def open(self, name: str) -> Any:
         return Path(self.location, name).open("rb")
 
-    def read_into(self, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> bool:
-        """Fill each of `outs` from its offset. Returns whether the bytes came over a network."""
+    def read_into(self, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> None:
+        """Fill each of `outs` from its offset."""
         _read_file(os.path.join(self.location, shard.name), shard, offsets, outs)
-        return False
 
 
 def _read_file(path: str | Path, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> None:
@@ -104,11 +103,11 @@ class ObjectStore:
     def open(self, name: str) -> Any:
         return self._try(lambda store, folder: store.open(f"{folder}/{name}", "rb"))
 
-    def read_into(self, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> bool:
+    def read_into(self, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> None:
         try:
             if cached := self._cached(shard):
                 _read_file(cached, shard, offsets, outs)
-                return False
+                return
         except FileNotFoundError:  # Another job has just evicted it.
             pass
 
@@ -120,7 +119,6 @@ class ObjectStore:
                 out[:] = np.frombuffer(data, np.uint8).reshape(out.shape)
 
         self._try(ranges)
-        return True
 
     def _cached(self, shard: Shard) -> Path | None:
         """The checked local copy of `shard`, or None if there is no room for it."""

@@ -6,12 +6,12 @@ The standard library writes them, because importing webdataset imports torch.
 import hashlib
 import io
 import tarfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from zlib_ng import zlib_ng
 
 from embryo_dist.files import atomic
 from embryo_dist.shards.manifest import SPLITS, Shard
@@ -71,4 +71,4 @@ def _add(tar: tarfile.TarFile, key: str, pixels: Pixels) -> tuple[int, int]:
     offset = tar.offset + tarfile.BLOCKSIZE + header.size - pixels.nbytes
     member.seek(0)
     tar.addfile(header, member)
-    return offset, zlib.crc32(pixels.data)
+    return offset, zlib_ng.crc32(pixels.data)

@@ -83,6 +83,14 @@ def test_one_flipped_bit_is_found_by_reading_and_by_verifying(copy):
         verify_shards(VerifyConfig(shards=copy))
 
 
+def test_a_tar_overwritten_after_it_was_read_is_refused(copy):
+    shards = open_shards(copy)
+    shards.read(np.arange(5))
+    shutil.copy(copy / "train-000001.tar", copy / TAR)
+    with pytest.raises(UserError, match=f"{TAR} is damaged, or has been overwritten"):
+        shards.read(np.arange(5))
+
+
 @pytest.mark.parametrize(
     "name", ["../train-000000.tar", "/tmp/a.tar", "pipe:touch ran; a.tar", "s3://b/a.tar"]
 )
