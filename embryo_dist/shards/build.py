@@ -9,7 +9,8 @@ from pathlib import Path
 from embryo_dist import __version__
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.errors import UserError
-from embryo_dist.files import atomic, locked, make_folder, write_text
+from embryo_dist.files import atomic, make_folder, write_text
+from embryo_dist.outputs import SHARDS, check_output, claimed
 from embryo_dist.shards import findings
 from embryo_dist.shards.cutting import Cutter
 from embryo_dist.shards.frames import Moment, Rejection
@@ -30,9 +31,8 @@ _RECORD_VERSION = "0.1.0"
 def build_shards(config: BuildConfig) -> Shards:
     """Build shards in `config.out`. The same call again carries on, or finds them done."""
     out = config.out
+    check_output(SHARDS, out, [config.images, config.extend])
     make_folder(out)
-    if not (out / BUILD_RECORD).exists() and any(not file.name.startswith(".") for file in out.glob("*")):
-        raise UserError(f"{out} already holds other files: choose an empty or new --out.")
     old = open_shards(config.extend) if config.extend else None
     with scan(config, tiled=bool(config.tile or (old and old.manifest.preprocessing.tiling))) as index:
         imaged = index.embryos()
@@ -43,9 +43,9 @@ def build_shards(config: BuildConfig) -> Shards:
         total = len(embryos) * max(len(plan.wanted.hpi), 1)
         frames = _frames_hash(plan, track(moments(index, plan.wanted, embryos), "choosing", total), masks)
         inputs = _inputs_hash(plan, frames)
-        with locked(out):
+        with claimed(SHARDS, out):
             if (out / "manifest.json").exists():
-                if (out / BUILD_RECORD).read_text() != inputs:
+                if not (out / BUILD_RECORD).exists() or (out / BUILD_RECORD).read_text() != inputs:
                     raise UserError(
                         f"{out} holds shards of other options, images or labels: choose a new --out."
                     )

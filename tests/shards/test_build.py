@@ -153,8 +153,13 @@ def test_a_folder_keeps_one_build(tmp_path, capsys):
     edit(options["labels"], "E1,P0,Good", "E1,P0,Poor")
     with pytest.raises(UserError, match="other options, images or labels"):
         build(tmp_path / "out", **options)
-    with pytest.raises(UserError, match="already holds other files"):
+    with pytest.raises(UserError, match="`shards build` did not make it"):
         build(tmp_path, **options)
+    with pytest.raises(UserError, match="frames, and writes nothing there"):
+        build(options["images"] / "out", **options)
+    (tmp_path / "out/.build").unlink()  # As in a copy, made without hidden files.
+    with pytest.raises(UserError, match="other options, images or labels"):
+        build(tmp_path / "out", **options)
 
 
 KILLED = """
