@@ -14,7 +14,7 @@ from embryo_dist.outputs import SHARDS, check_output, claimed
 from embryo_dist.shards import findings
 from embryo_dist.shards.cutting import Cutter
 from embryo_dist.shards.frames import Moment, Rejection
-from embryo_dist.shards.manifest import BUILD_RECORD
+from embryo_dist.shards.manifest import BUILD_RECORD, FORMAT
 from embryo_dist.shards.packing import pack
 from embryo_dist.shards.plan import Plan, make_plan
 from embryo_dist.shards.reading import Shards, open_shards
@@ -54,7 +54,7 @@ def build_shards(config: BuildConfig) -> Shards:
                 return open_shards(out)
             write_text(out / BUILD_RECORD, inputs)
             findings.announce(plan.wanted, len(embryos))
-            with open_spool(out / ".spool", f"{__version__} {frames}") as spool:
+            with open_spool(out / ".spool", f"{__version__} {FORMAT} {frames}") as spool:
                 if done := spool.done():
                     say(f"resuming from {done:,} of {total:,}")
                 left = itertools.islice(moments(index, plan.wanted, embryos), done, None)

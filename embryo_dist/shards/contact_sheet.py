@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from PIL import Image, ImageDraw, ImageFont
 
 from embryo_dist.files import atomic
+from embryo_dist.shards.copies import central_image
 from embryo_dist.shards.cropping import resize
 from embryo_dist.shards.reading import Pixels
 
@@ -39,8 +39,7 @@ def _lay_out(crops: Sequence[tuple[str, str, Pixels]], colour: bool, path: Path)
     font = ImageFont.load_default(11)
     for place, (embryo, note, pixels) in enumerate(crops):
         cell = Image.new("RGB", (SIDE, SIDE + CAPTION), "white")
-        shown = pixels if colour else pixels[..., pixels.shape[2] // 2]
-        cell.paste(Image.fromarray(resize(np.ascontiguousarray(shown), SIDE)))
+        cell.paste(Image.fromarray(resize(central_image(pixels, colour), SIDE)))
         while font.getlength(embryo) > SIDE:  # Ids differ at their ends.
             embryo = embryo[1:]
         ImageDraw.Draw(cell).multiline_text((0, SIDE + 1), f"{embryo}\n{note}", "black", font, spacing=2)

@@ -8,6 +8,7 @@ An image hash is a text of parts, separated by spaces. Images are copies if any 
 
 import base64
 import hashlib
+import math
 from collections.abc import Iterable, Iterator
 
 import cv2
@@ -54,27 +55,30 @@ def central_image(sample: Pixels, colour: bool) -> Pixels:
     return np.ascontiguousarray(sample if colour else sample[..., sample.shape[2] // 2])
 
 
-def image_hashes(shards: Shards, rows: NDArray[np.int64] | None = None) -> list[str]:
-    """The image hash of each of these rows of `shards.samples`; by default, of all.
+def sample_phash(frame: Pixels, stored: Pixels) -> str:
+    """What samples.csv lists. The frame's hash outlasts another crop; the crop's finds it without a frame."""
+    return " ".join(dict.fromkeys([phash(frame), phash(stored)]))
 
-    Pixels are read only from shards whose samples.csv has no `phash`.
-    """
+
+def image_hashes(shards: Shards, rows: NDArray[np.int64] | None = None) -> list[str]:
+    """The image hash of each of these rows of `shards.samples`; by default, of all."""
     rows = np.arange(len(shards.samples)) if rows is None else np.asarray(rows)
-    own = shards.samples.drop(columns=list(shards.manifest.labels)).iloc[rows]
-    if "phash" not in own:
-        colour, hashed = shards.manifest.preprocessing.colour, []
-        at_once = max(READ_BYTES // int(np.prod(shards.shape)), 1)
-        for start in range(0, len(rows), at_once):
-            for sample in shards.read(rows[start : start + at_once]):
-                hashed.append(phash(central_image(sample, colour)))
-        own = own.assign(phash=hashed)
-    return listed_hashes(own)
+    return listed_hashes(shards.samples.iloc[rows].assign(phash=listed_phashes(shards, rows)))
+
+
+def listed_phashes(shards: Shards, rows: NDArray[np.int64]) -> list[str]:
+    """The column `phash` of these rows. Format 1 has none, so there it is made from the stored pixels."""
+    if "phash" in shards.samples and "phash" not in shards.manifest.labels:
+        return list(shards.samples["phash"].iloc[rows])
+    colour, at_once = shards.manifest.preprocessing.colour, max(READ_BYTES // math.prod(shards.shape), 1)
+    batches = (shards.read(rows[start : start + at_once]) for start in range(0, len(rows), at_once))
+    return [phash(central_image(sample, colour)) for batch in batches for sample in batch]
 
 
 def listed_hashes(samples: pd.DataFrame) -> list[str]:
     """The image hashes that a table holds in its columns `digest` and `phash`."""
-    columns = [samples[name] for name in ("digest", "phash") if name in samples]
-    return [" ".join(filter(None, parts)) for parts in zip(*columns, strict=True)]
+    parts = samples.reindex(columns=["digest", "phash"], fill_value="")
+    return [f"{digest} {near}".strip() for digest, near in parts.itertuples(index=False)]
 
 
 def find_copies(hashes: Iterable[str], known: Iterable[str]) -> NDArray[np.int64]:
@@ -92,22 +96,21 @@ def group_copies(hashes: Iterable[str]) -> NDArray[np.int64]:
     perceptual = np.flatnonzero([len(part) > _DIGEST_LENGTH for part in parts])
     codes = np.frombuffer(b"".join(map(base64.b64decode, parts[perceptual])), np.uint8)
     # A graph in which each image is joined to its parts, and each pHash to those near it.
-    group = np.arange(len(split) + len(parts))
-    group = _joined(group, owners, len(split) + numbers)
-    nodes = len(split) + perceptual
+    size, nodes = len(split) + len(parts), len(split) + perceptual
+    group = components(size, owners, len(split) + numbers)
     for one, other in _near_pairs(codes.reshape(-1, BITS // 8)):
-        group = _joined(group, nodes[one], nodes[other])
+        one, other = group[nodes[one]], group[nodes[other]]
+        if (one != other).any():
+            group = components(size, one, other)[group]
     _, first, inverse = np.unique(group[: len(split)], return_index=True, return_inverse=True)
     return first[inverse]
 
 
-def _joined(group: np.ndarray, one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Each node's group, once the groups of `one` are merged with those of `other`."""
-    if (group[one] == group[other]).all():
-        return group
-    edges = coo_array((np.ones(len(one), bool), (group[one], group[other])), (len(group),) * 2)
-    merged: np.ndarray = connected_components(edges, directed=False)[1][group]
-    return merged
+def components(size: int, one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The connected component of each node of a graph, whose edges run from `one` to `other`."""
+    edges = coo_array((np.ones(len(one), bool), (one, other)), (size, size))
+    labels: np.ndarray = connected_components(edges, directed=False)[1]
+    return labels
 
 
 def _near_pairs(codes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

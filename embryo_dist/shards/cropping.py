@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -12,6 +13,7 @@ from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
 from embryo_dist.runs import Run
+from embryo_dist.shards.copies import central_image, digest_of, sample_phash
 from embryo_dist.shards.frames import Moment, Rejection, Sample, Unreadable
 from embryo_dist.shards.identifiers import match, nearest_ids
 from embryo_dist.shards.locate import Sighting, locate
@@ -54,12 +56,17 @@ class Cropper:
         stack = [read[frame] for frame in moment.frames]
         planes = to_8_bits(stack, self.wanted.bit_depth)
         height, width = planes[0].shape[:2]
-        digest = digest_of(planes[len(planes) // 2])
+        central = planes[len(planes) // 2]
+
+        def sample(pixels: np.ndarray, x: float, y: float, **more: Any) -> Sample:
+            hashes = digest_of(central), sample_phash(central, central_image(pixels, self.wanted.colour))
+            return Sample(embryo, hpi, pixels, x, y, *hashes, middle.hpi, frame_label=middle.label, **more)
+
         if self.wanted.crop == "detect" or middle.path.lower().endswith(videos.SUFFIXES):
             planes = [_without_captions(plane) for plane in planes]
         if self.wanted.crop == "none":
             self._check_depth(stack)
-            return Sample(embryo, hpi, _resized(planes, size), width / 2, height / 2, digest, middle.hpi)
+            return sample(_resized(planes, size), width / 2, height / 2)
         if min(height, width) < SMALLEST_FRAME:
             return Rejection(
                 embryo, hpi, "too small to find an embryo in", "use --crop none for ready-made crops"
@@ -75,7 +82,7 @@ class Cropper:
         side = round(self.wanted.window_at(hpi) * min(height, width))
         pixels = _resized([_window(plane, found, side) for plane in planes], size)
         x, y, confidence = round(found.x, 1), round(found.y, 1), round(found.confidence, 3)
-        return Sample(embryo, hpi, pixels, x, y, digest, middle.hpi, confidence, found.diameter > side)
+        return sample(pixels, x, y, confidence=confidence, clipped=found.diameter > side)
 
     def _check_depth(self, stack: list[np.ndarray]) -> None:
         """Dim frames from one camera would otherwise be stored 16 times brighter than the rest."""
@@ -126,10 +133,6 @@ def detector_hash(detector: Path | None) -> str | None:
         )
     with path.open("rb") as weights:
         return hashlib.file_digest(weights, "sha256").hexdigest()
-
-
-def digest_of(pixels: np.ndarray) -> str:
-    return hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()[:16]
 
 
 def resize(pixels: np.ndarray, size: int) -> np.ndarray:

@@ -1,32 +1,72 @@
-"""Carry earlier shards' samples and rejections into a new build."""
+"""Carry earlier shards' samples and rejections into a new build, and never an embryo twice."""
 
 import numpy as np
 import pandas as pd
 
 from embryo_dist.errors import UserError
+from embryo_dist.shards.copies import group_copies, listed_hashes, listed_phashes
+from embryo_dist.shards.labels import IDENTITY
 from embryo_dist.shards.reading import Shards
+from embryo_dist.shards.roster import owners
 
+ALREADY_STORED = "already in the old shards under another id"
 _MOMENT = ["embryo", "hpi"]
 
 
-def with_old_samples(samples: pd.DataFrame, old: Shards) -> pd.DataFrame:
-    """Add the old samples that were not cut again. For those, `stored` is -1 - their old row."""
+def old_samples(old: Shards, columns: pd.Index) -> pd.DataFrame:
+    """The old samples as the spool would list them, with `stored` as -1 - their row."""
     earlier = old.samples.assign(stored=-1 - np.arange(len(old.samples)), clipped=False, grey=False)
-    earlier = earlier.reindex(columns=samples.columns, fill_value="")
+    earlier["phash"] = listed_phashes(old, np.arange(len(earlier)))
+    if "label" in earlier:
+        changes = earlier.groupby(owners(earlier))["label"].transform("nunique") > 1
+        earlier["frame_label"] = earlier["label"].where(changes, "")
+    earlier = earlier.reindex(columns=columns, fill_value="")
     for name in ("x", "y", "frame_hpi", "confidence"):
         earlier[name] = pd.to_numeric(earlier[name]).astype(float)
-    if samples.empty:
-        return earlier
-    both = samples.merge(earlier, on=_MOMENT)
-    if len(changed := both[both["digest_x"] != both["digest_y"]]):
+    return earlier
+
+
+def with_old_samples(
+    samples: pd.DataFrame, earlier: pd.DataFrame, roster: pd.DataFrame
+) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, str]]:
+    """The old samples and the new, the roster for them, and the old id of each embryo that has a new one.
+
+    Embryos are known by their images, since ids change: a folder is renamed, or a name comes to need its
+    patient in front. Any other copy of an old sample names that one in `copy_of`.
+    """
+    both = pd.concat([earlier, samples] if len(samples) else [earlier], ignore_index=True)
+    both["image"] = group_copies(listed_hashes(both))
+    old, new = both[: len(earlier)], both[len(earlier) :]
+    same_id = new.merge(old, on=_MOMENT)
+    if len(changed := same_id[same_id["image_x"] != same_id["image_y"]]):
         raise UserError(
             f"The old shards already have an embryo {changed['embryo'].iloc[0]}, with other images: "
             "give the new one another id, or build without --extend."
         )
-    both = pd.concat([samples, earlier], ignore_index=True)
-    # A corrected centre, whose confidence is 1, outlasts a later build that was not given it.
-    corrected_first = both.sort_values("confidence", key=lambda confidence: confidence != 1, kind="stable")
-    return corrected_first.drop_duplicates(_MOMENT, ignore_index=True)
+    unknown = new[~new["embryo"].isin(old["embryo"])].reset_index()
+    copies = unknown.merge(old.drop_duplicates(["image", "hpi"]), on=["image", "hpi"], suffixes=("", "_old"))
+    renamed = _renamed(copies[~copies["embryo_old"].isin(new["embryo"])], roster)
+    copies = copies[~copies["embryo"].isin(renamed)].set_index("index")
+    both["copy_of"] = copies["embryo_old"].reindex(both.index, fill_value="")
+    both["embryo"] = both["embryo"].map(lambda name: renamed.get(name, name))
+
+    # The old pixels stay, unless a centre has been given since: its confidence is 1.
+    both["frame_label"] = both.groupby(_MOMENT, dropna=False)["frame_label"].transform("last")
+    corrected = (both["confidence"] == 1) & (both["stored"] >= 0)
+    both = pd.concat([both[corrected], both[~corrected]]).drop_duplicates(_MOMENT, ignore_index=True)
+
+    labels = roster.loc[list(renamed), roster.columns.difference(IDENTITY)].rename(index=renamed)
+    roster = roster.copy()
+    roster.update(labels.where(labels != ""))
+    return both.drop(columns="image"), roster, renamed
+
+
+def _renamed(copies: pd.DataFrame, roster: pd.DataFrame) -> dict[str, str]:
+    """New ids that stand, one for one, for old embryos of the same patient."""
+    pairs = copies.loc[copies["slide"] == "", ["embryo", "embryo_old"]].drop_duplicates()
+    pairs = pairs[pairs["embryo"].map(roster["patient"]) == pairs["embryo_old"].map(roster["patient"])]
+    pairs = pairs[~pairs["embryo"].duplicated(keep=False) & ~pairs["embryo_old"].duplicated(keep=False)]
+    return dict(pairs.itertuples(index=False))
 
 
 def with_old_rejections(rejections: pd.DataFrame, samples: pd.DataFrame, old: Shards) -> pd.DataFrame:

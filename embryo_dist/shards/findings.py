@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from embryo_dist.config.preprocessing import Preprocessing
+from embryo_dist.shards.copies import group_copies, listed_hashes
 from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.shards.splitting import MOST_CLASSES
 from embryo_dist.tables import write_table
@@ -22,8 +23,10 @@ def announce(wanted: Preprocessing, embryos: int) -> None:
 
 
 def write_duplicates(samples: pd.DataFrame, labels: list[str], path: Path) -> None:
-    """List identical images under different ids, with the labels on which they disagree."""
-    repeated = samples[samples["digest"].duplicated(keep=False)].sort_values("embryo", kind="stable")
+    """List copies of an image under different ids, with the labels on which they disagree."""
+    # Copies go by the digest of the first of them.
+    repeated = samples.assign(digest=samples["digest"].array[group_copies(listed_hashes(samples))])
+    repeated = repeated[repeated["digest"].duplicated(keep=False)].sort_values("embryo", kind="stable")
     repeated = repeated[repeated.groupby("digest")["embryo"].transform("nunique") > 1]
     if repeated.empty:
         path.unlink(missing_ok=True)
@@ -37,7 +40,7 @@ def write_duplicates(samples: pd.DataFrame, labels: list[str], path: Path) -> No
     table = repeated.assign(conflicting=conflicts.str.removesuffix("; ")).sort_values("digest", kind="stable")
     write_table(table[["digest", "embryo", "hpi", "split", "conflicting", *labels]], path)
     say(
-        f"{len(table):,} samples have an identical image under another id, and share its split; "
+        f"{len(table):,} samples have a copy under another id, and share its split; "
         f"{(conflicts != '').sum():,} of them have conflicting labels. See {path.name}."
     )
 

@@ -47,6 +47,8 @@ class Sample:
     y: float
     digest: str
     """Equal for samples cut from identical images."""
+    phash: str
+    """Near for samples cut from copies of an image."""
     frame_hpi: float | None = None
     confidence: float | None = None
     clipped: bool = False
@@ -54,6 +56,8 @@ class Sample:
     slide: str = ""
     """For a tile, the image that it was cut from."""
     mask: str = ""
+    frame_label: str = ""
+    """The `{label}` in its frame's path."""
     patient: str = ""
     cycle: str = ""
 

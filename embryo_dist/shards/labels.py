@@ -1,13 +1,12 @@
 """The label table, matched to the embryos that have images."""
 
-import fnmatch
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection
 from pathlib import Path
 
 import pandas as pd
 
 from embryo_dist.config.schema import nearest
-from embryo_dist.config.shards import Grouping, SourceOptions
+from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
 from embryo_dist.shards.dates import in_iso_form
 from embryo_dist.shards.identifiers import loose, match
@@ -155,29 +154,3 @@ def _merge_rows(table: pd.DataFrame, ids: pd.Series, path: Path) -> pd.DataFrame
                 )
         table, ids = first.fillna("")[~ids.duplicated()], ids[~ids.duplicated()]
     return table.set_axis(pd.Index(ids, name="embryo"))
-
-
-def group_grades(table: pd.DataFrame, classes: Mapping[str, Grouping]) -> pd.DataFrame:
-    """Add the columns that a recipe makes from grades."""
-    made = {}
-    for name, grouping in classes.items():
-        column = heading(grouping.column)
-        if column not in table:
-            raise UserError(f"The class map {name} reads a column {column}: {nearest(column, table.columns)}")
-        if heading(name) in OWN_COLUMNS:
-            raise UserError(f"samples.csv has its own column {name}: give the class map another name.")
-        found = {grade: _class_of(grade, grouping.values.items()) for grade in set(table[column]) - {""}}
-        if left := sorted(grade for grade in found if not found[grade]):
-            count = table[column].isin(left).sum()
-            say(f"{count} embryos get no {name}: no class has the grade {', '.join(left[:10])}.")
-        made[heading(name)] = table[column].map(found | {"": ""})
-    return table.assign(**made)
-
-
-def _class_of(grade: str, classes: Iterable[tuple[str, tuple[str, ...]]]) -> str:
-    for name, grades in classes:
-        if any(
-            fnmatch.fnmatchcase(grade.replace(" ", ""), spelt.lower().replace(" ", "")) for spelt in grades
-        ):
-            return name.lower()
-    return ""

@@ -4,8 +4,10 @@ from typing import Final, Literal
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import record
+from embryo_dist.config.shards import Grouping
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has no `classes` or `camera` in its manifest, and no `phash` in samples.csv."""
 
 SPLITS: Final = ("train", "val", "test")
 
@@ -13,11 +15,12 @@ BUILD_RECORD = ".build"
 """Marks a folder that a build writes, and holds a hash of that build's options and inputs."""
 
 LEADING_COLUMNS = ("key", "embryo", "slide", "patient", "cycle", "split", "hpi")
-TRAILING_COLUMNS = ("x", "y", "confidence", "frame_hpi", "digest", "shard", "offset", "crc32")
+TRAILING_COLUMNS = ("x", "y", "confidence", "frame_hpi", "digest", "phash", "shard", "offset", "crc32")
 """In samples.csv, before and after the labels."""
 REJECTED_COLUMNS = ("embryo", "reason", "hpi", "detail")
 """In rejected.csv, before the labels."""
-OWN_COLUMNS = (*LEADING_COLUMNS, *TRAILING_COLUMNS, "mask", "reason", "detail", "clipped", "grey", "stored")
+_WORKING_COLUMNS = ("clipped", "grey", "stored", "frame_label", "copy_of")
+OWN_COLUMNS = (*LEADING_COLUMNS, *TRAILING_COLUMNS, "mask", "reason", "detail", *_WORKING_COLUMNS)
 
 
 @record
@@ -36,6 +39,8 @@ class Manifest:
     preprocessing: Preprocessing
     labels: dict[str, tuple[str, ...]]
     """Each label column's values, sorted."""
+    classes: dict[str, Grouping] | None = None
+    """How columns were made from grades; None where that was not recorded."""
     group_by: Literal["patient", "embryo"] = "patient"
     test_where: str | None = None
     test_after: str | None = None

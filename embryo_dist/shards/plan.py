@@ -15,7 +15,7 @@ from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.roster import make_roster
 from embryo_dist.shards.sources.index import Index
 from embryo_dist.shards.sources.listing import read_frame
-from embryo_dist.shards.splitting import check_given
+from embryo_dist.shards.splitting import check_given, link_patients
 
 PAPER_HPI = (90.0, 115.0)
 PAPER_SIZE = 224
@@ -28,6 +28,8 @@ class Plan:
     roster: pd.DataFrame
     unmatched: list[Rejection]
     old: Shards | None
+    changing: pd.Index
+    """The embryos whose `{label}` changes from frame to frame."""
 
     @property
     def holds_out(self) -> bool:
@@ -41,15 +43,18 @@ def make_plan(config: BuildConfig, index: Index, imaged: pd.DataFrame, old: Shar
         if not (config.test_where or config.test_after):
             config = replace(config, test_where=kept.test_where, test_after=kept.test_after)
     wanted = _inherit(config, index, old.manifest.preprocessing) if old else _resolve(config, index)
-    roster, unmatched = make_roster(config, imaged, old)
+    roster, unmatched, classes = make_roster(config, imaged, old)
+    config = replace(config, classes=classes)
     present = roster.drop([rejection.embryo for rejection in unmatched], errors="ignore")
-    check_given(present, present["patient"])
+    check_given(present, link_patients(present))
     if config.test_where or config.test_after:
         held = held_out(present, config.test_where, config.test_after)
         roster.loc[held.index[held], "split"] = "test"
     damaged = {rejection.embryo for rejection in index.unreadable}
     unmatched = [rejection for rejection in unmatched if rejection.embryo not in damaged]
-    return Plan(config, wanted, roster, index.unreadable + unmatched, old)
+    return Plan(
+        config, wanted, roster, index.unreadable + unmatched, old, imaged.index[imaged["changes"] == 1]
+    )
 
 
 def _resolve(config: BuildConfig, index: Index) -> Preprocessing:

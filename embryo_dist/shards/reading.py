@@ -125,7 +125,7 @@ def _parse_manifest(text: bytes, location: str | Path) -> Manifest:
     try:
         values = json.loads(text)
         version = values["format"]
-        if version == FORMAT:
+        if version in range(1, FORMAT + 1):
             return Manifest(**values)
     except (ValueError, KeyError, TypeError, UserError):
         raise Damaged(f"{location}/manifest.json", "is damaged, or is not embryo-dist's") from None

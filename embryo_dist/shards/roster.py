@@ -2,18 +2,21 @@
 
 import pandas as pd
 
-from embryo_dist.config.shards import BuildConfig, SourceOptions
+from embryo_dist.config.shards import BuildConfig, Grouping, SourceOptions
 from embryo_dist.errors import UserError
+from embryo_dist.shards.classes import check_unrecorded, group_grades, inherited
 from embryo_dist.shards.frames import Rejection
 from embryo_dist.shards.identifiers import loose, nearest_ids
-from embryo_dist.shards.labels import IDENTITY, group_grades, one_spelling, read_labels, tidy
+from embryo_dist.shards.labels import IDENTITY, one_spelling, read_labels, tidy
 from embryo_dist.shards.reading import Shards
+from embryo_dist.shards.sheets import heading
 
 
 def describe(source: SourceOptions, imaged: pd.DataFrame, also: pd.Index | None = None) -> pd.DataFrame:
     """The label table's rows, filled in from the paths; with no table, what the paths say of `imaged`."""
-    from_paths = imaged.assign(patient=one_spelling(imaged["patient"]), label=tidy(imaged["label"]))
-    from_paths = from_paths.loc[:, (from_paths != "").any()]
+    label = tidy(imaged["label"]).where(imaged["changes"] == 0, "")
+    from_paths = pd.DataFrame({"patient": one_spelling(imaged["patient"]), "label": label})
+    from_paths = from_paths.loc[:, (imaged[["patient", "label"]] != "").any()]
     if not source.labels:
         return from_paths
     table = read_labels(
@@ -21,12 +24,14 @@ def describe(source: SourceOptions, imaged: pd.DataFrame, also: pd.Index | None 
     )
     for name, said in from_paths.reindex(table.index, fill_value="").items():
         typed = table.get(name, said)
-        if name == "label" and (clash := (said != "") & (typed != "") & (said != typed)).any():
-            embryo = clash.idxmax()
-            raise UserError(
-                f"Embryo {embryo} has conflicting labels, {said[embryo]} in its path and {typed[embryo]} "
-                f"in {source.labels}: correct one."
-            )
+        if name == "label":
+            stated = said.mask(table.index.isin(imaged.index[imaged["changes"] == 1]), "several")
+            if (clash := (stated != "") & (typed != "") & (stated != typed)).any():
+                embryo = clash.idxmax()
+                raise UserError(
+                    f"Embryo {embryo} has conflicting labels, {stated[embryo]} in its path and "
+                    f"{typed[embryo]} in {source.labels}: correct one."
+                )
         if name == "patient":  # A blank is the patient whom the table names for the same folder.
             said = typed.where(typed != "").groupby(said.where(said != "")).transform("first").fillna(said)
         table[name] = typed.where(typed != "", said)
@@ -35,14 +40,24 @@ def describe(source: SourceOptions, imaged: pd.DataFrame, also: pd.Index | None 
 
 def make_roster(
     config: BuildConfig, imaged: pd.DataFrame, old: Shards | None
-) -> tuple[pd.DataFrame, list[Rejection]]:
-    """A row for each embryo that is described, and a rejection for each that lacks images or a row."""
+) -> tuple[pd.DataFrame, list[Rejection], dict[str, Grouping]]:
+    """A row for each described embryo, a rejection for each without images or a row, and the class maps."""
     earlier = _earlier(old) if old else pd.DataFrame(index=imaged.index[:0])
-    roster = group_grades(describe(config, imaged, earlier.index), config.classes)
+    roster = describe(config, imaged, earlier.index)
+    classes = inherited((old and old.manifest.classes) or {}, config.classes, roster.columns)
+    fresh = {*roster, *classes}
+    # A map that replaces its own column has already been applied to the old rows.
+    in_place = {name: grouping for name, grouping in classes.items() if name == heading(grouping.column)}
+    roster = group_grades(roster, {name: in_place[name] for name in in_place if name in roster or not old})
     if config.group_by == "embryo":
-        roster["patient"] = roster.index.where(~roster.index.isin(earlier.index), "")  # Old patients stay.
+        # One name under two labels may be one embryo. Old patients stay.
+        names = imaged["name"].reindex(roster.index).fillna(roster.index.to_series())
+        roster["patient"] = names.where(~roster.index.isin(earlier.index), "")
     if old:
         roster = _keep_earlier(roster, earlier)
+        if old.manifest.classes is None:
+            check_unrecorded(earlier, roster, [name for name in earlier if name not in IDENTITY], fresh)
+    roster = group_grades(roster, {name: classes[name] for name in classes if name not in in_place})
     known = imaged.index.union(earlier.index)
     no_images, no_row = roster.index.difference(known), imaged.index.difference(roster.index)
     if len(no_row) == len(imaged):
@@ -70,7 +85,7 @@ def make_roster(
             "or use --group-by embryo."
         )
     labels = sorted(set(roster) - set(IDENTITY))
-    return roster[[name for name in IDENTITY if name in roster] + labels].sort_index(), rejections
+    return roster[[name for name in IDENTITY if name in roster] + labels].sort_index(), rejections, classes
 
 
 def _unmatched(names: pd.Index, others: pd.Index, reason: str) -> list[Rejection]:

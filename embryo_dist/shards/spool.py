@@ -15,7 +15,19 @@ from embryo_dist.shards.manifest import REJECTED_COLUMNS
 from embryo_dist.shards.reading import Pixels
 
 MOMENTS_A_COMMIT = 128
-_SAMPLE = ("embryo", "hpi", "x", "y", "frame_hpi", "confidence", "digest", "slide", "mask", "clipped")
+_SAMPLE: tuple[str, ...] = (
+    "embryo",
+    "hpi",
+    "x",
+    "y",
+    "frame_hpi",
+    "confidence",
+    "digest",
+    "phash",
+    "slide",
+    "mask",
+)
+_SAMPLE += ("frame_label", "clipped")
 _NUMBERS = ("hpi", "x", "y", "frame_hpi", "confidence")
 
 

@@ -14,7 +14,8 @@ from embryo_dist.config.preprocessing import Preprocessing, Tiling
 from embryo_dist.config.schema import nearest
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.errors import UserError
-from embryo_dist.shards.cropping import digest_of, resize
+from embryo_dist.shards.copies import digest_of, phash
+from embryo_dist.shards.cropping import resize
 from embryo_dist.shards.frames import Moment, Rejection, Sample, Unreadable
 from embryo_dist.shards.sheets import heading
 from embryo_dist.shards.sources.listing import unreadable
@@ -122,8 +123,10 @@ class Tiler:
             x + side / 2,
             y + side / 2,
             digest_of(pixels),
+            phash(stored),
             slide=tile.embryo,
             mask=label,
+            frame_label=tile.frames[0].label,
         )
 
 

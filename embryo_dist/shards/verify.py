@@ -7,6 +7,8 @@ from typing import IO
 
 from embryo_dist.config.shards import VerifyConfig
 from embryo_dist.errors import UserError
+from embryo_dist.shards.copies import group_copies, listed_hashes
+from embryo_dist.shards.identifiers import loose
 from embryo_dist.shards.manifest import Shard
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.shards.stores import Damaged
@@ -46,8 +48,12 @@ def verify_shards(config: VerifyConfig) -> Shards:
         expected = dict(zip(rows["key"] + ".npy", rows["offset"] + math.prod(shards.shape), strict=True))
         if ends != expected or (rows["split"] != shard.split).any():
             raise Damaged(f"Shard {shard.name}", "does not hold what samples.csv says")
-    for column, what in (("patient", "A patient"), ("digest", "An identical image")):
-        if column in samples and (samples.groupby(column)["split"].nunique() > 1).any():
+    sharing = {
+        "A patient": samples["patient"].map(loose),
+        "A copy of an image": group_copies(listed_hashes(samples)),
+    }
+    for what, groups in sharing.items():
+        if (samples["split"].groupby(groups).nunique() > 1).any():
             raise UserError(f"{what} is in two splits of {config.shards}: build the shards again.")
     say(f"{config.shards} is whole: {len(samples):,} samples in {len(listed)} shards.")
     return shards

@@ -5,6 +5,7 @@ import sqlite3
 import zlib
 from contextlib import closing
 
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -19,6 +20,13 @@ FERTILISED = 43578.4
 def noise(*name, shape=(32, 32)):
     """The same pixels for the same name."""
     return np.random.default_rng(zlib.crc32(repr(name).encode())).integers(0, 256, shape, np.uint8)
+
+
+def well(name):
+    """The same strong rim in every frame, around faint cells of its own."""
+    frame = cv2.circle(np.full((200, 200), 20, np.uint8), (100, 100), 95, 180, -1)
+    frame[60:140, 60:140] -= cv2.resize(noise(name, shape=(16, 16)) // 4, (80, 80))
+    return frame
 
 
 def encode(pixels, kind="JPEG", **options):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tarfile
 
+import cv2
 import numpy as np
 import pytest
 
@@ -18,12 +19,14 @@ from tests.shards.exports import (
     build,
     clinic,
     contents,
+    encode,
     noise,
     pixels_of,
     reasons,
     save,
     stack,
     stacks,
+    well,
 )
 
 
@@ -154,7 +157,7 @@ def test_a_folder_keeps_one_build(tmp_path, capsys):
     with pytest.raises(UserError, match="other options, images or labels"):
         build(tmp_path / "out", **options)
     with pytest.raises(UserError, match="`shards build` did not make it"):
-        build(tmp_path, **options)
+        build(save(tmp_path / "mine/notes.txt", "mine").parent, **options)
     with pytest.raises(UserError, match="frames, and writes nothing there"):
         build(options["images"] / "out", **options)
     (tmp_path / "out/.build").unlink()  # As in a copy, made without hidden files.
@@ -206,8 +209,54 @@ def test_identical_images_share_a_split_and_conflicts_are_listed(tmp_path):
     assert "quality" in listed["E0"]
     assert "quality" not in listed["E4"]
     save(options["labels"], "embryo,patient,split\nE0,P0,train\nE13,P6,test\n")
-    with pytest.raises(UserError, match="P0 and P6 have identical images"):
+    with pytest.raises(UserError, match="P0 and P6 have copies of one image"):
         build(tmp_path / "given", **options)
+
+
+def test_copies_share_a_split_though_they_were_resized_and_compressed(tmp_path):
+    for n in range(12):
+        save(tmp_path / f"frames/E{n}.png", well(n))
+        save(tmp_path / f"frames/copy{n}.jpg", encode(cv2.resize(well(n), (150, 150)), quality=70))
+    for seed in range(3):
+        split = splits(build(tmp_path / f"out{seed}", images=tmp_path / "frames", seed=seed))
+        assert all(split[f"E{n}"] == split[f"copy{n}"] for n in range(12))
+        assert set(split.values()) == {"train", "val", "test"}
+    assert len(read_table(tmp_path / "out0/duplicates.csv")) == 24
+
+
+def test_a_patient_is_one_however_she_is_punctuated(tmp_path):
+    options = clinic(tmp_path)
+    rows = "".join(f"E{n},P{'-' * (n % 2)}{n // 2:03}\n" for n in range(24))
+    save(options["labels"], f"embryo,patient\n{rows}")
+    assert build(tmp_path / "out", **options).samples["patient"].value_counts().tolist() == [2] * 12
+    save(options["labels"], "embryo,patient,split\nE0,12-345,train\nE1,12345,test\n")
+    with pytest.raises(UserError, match="12-345 and 12345 may be one patient"):
+        build(tmp_path / "given", **options)
+
+
+def test_an_embryo_whose_label_changes_is_one_embryo(tmp_path):
+    for n in range(8):
+        for hour, stage in ((80, "t8"), (90, "tM"), (115, "tB")):
+            save(tmp_path / f"frames/{stage}/E{n}_{hour}.png", noise(n, hour))
+    classes = {"late": {"column": "label", "values": {"yes": "tB", "no": "*"}}}
+    options = {"images": tmp_path / "frames", "pattern": "{label}/{embryo}_{hpi}.png"}
+    first = build(tmp_path / "first", **options, classes=classes)
+    more = save(tmp_path / "more/tB/E9_115.png", noise(9)).parents[1]
+    second = build(tmp_path / "second", **options | {"images": more}, extend=tmp_path / "first")
+    for samples, embryos in ((first.samples, 8), (second.samples, 9)):
+        assert samples.groupby("embryo")["split"].nunique().tolist() == [1] * embryos
+        labels = set(samples[["hpi", "label", "late"]].itertuples(index=False))
+        assert labels == {(90, "tm", "no"), (115, "tb", "yes")}
+
+
+@pytest.mark.parametrize("hours", [(115, 115), (115.1, 115.3)])
+def test_one_name_under_two_labels_at_one_time_is_two_ids_in_one_split(tmp_path, hours):
+    for n in range(10):
+        for label, hour in zip(("good", "poor"), hours, strict=True):
+            save(tmp_path / f"frames/{label}/{n}_{hour}.png", noise(n, label))
+    options = {"images": tmp_path / "frames", "pattern": "{label}/{embryo}_{hpi}.png", "hpi": 115}
+    split = splits(build(tmp_path / "out", **options))
+    assert all(split[f"good_{n}"] == split[f"poor_{n}"] for n in range(10))
 
 
 def test_extending_moves_nobody_and_loses_nothing(tmp_path):

@@ -12,15 +12,7 @@ from embryo_dist.shards.copies import BITS, find_copies, group_copies, image_has
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.shards.sources.decoding import decode_bytes
 from tests.packing import pack
-from tests.shards.exports import encode, noise
-
-
-def well(name):
-    """The same strong rim in every frame, around faint cells of its own."""
-    frame = cv2.circle(np.full((200, 200), 20, np.uint8), (100, 100), 95, 180, -1)
-    frame[60:140, 60:140] -= cv2.resize(noise(name, shape=(16, 16)) // 4, (80, 80))
-    return frame
-
+from tests.shards.exports import encode, noise, well
 
 COPIES = {
     "exact": lambda frame: frame,

@@ -7,8 +7,9 @@ import pytest
 from embryo_dist.config.shards import Grouping, SourceOptions
 from embryo_dist.errors import UserError
 from embryo_dist.shards import labels, sheets
+from embryo_dist.shards.classes import group_grades
 from embryo_dist.shards.holdout import held_out
-from embryo_dist.shards.labels import group_grades, read_labels
+from embryo_dist.shards.labels import read_labels
 from tests.shards.exports import build, contents, noise, save
 
 EMBRYOS = ("007", "012", "120")

@@ -57,7 +57,7 @@ def test_shards_travel_to_a_rank_without_their_caches(original):
     assert_reads_right(sent)
 
 
-@pytest.mark.parametrize(("unit", "message"), [("embryo", "A patient"), ("patient", "An identical image")])
+@pytest.mark.parametrize(("unit", "message"), [("embryo", "A patient"), ("patient", "A copy of an image")])
 def test_verifying_finds_a_leak_between_splits(tmp_path, monkeypatch, unit, message):
     options = clinic(tmp_path, range(12))
     for n in range(1, 12):
@@ -107,7 +107,7 @@ def test_an_entry_outside_the_folder_is_refused_unopened(copy, name):
     [
         ("samples.csv", "key\n", "samples.csv is missing or has been changed"),
         ("manifest.json", "{", "manifest.json is damaged"),
-        ("manifest.json", '{"format": 2}', "format 2: upgrade"),
+        ("manifest.json", '{"format": 9}', "format 9: upgrade"),
         ("manifest.json", None, "holds no manifest.json"),
         (TAR, None, f"{TAR} is missing"),
     ],

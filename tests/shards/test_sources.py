@@ -153,6 +153,15 @@ def test_the_defects_of_the_nantes_set_are_rejections(tmp_path):
     }
 
 
+def test_a_nantes_couple_is_all_before_the_first_dash(tmp_path):
+    for video in ("AB1-1-3", "AB1-2-6", "AB1-4", "AB2-1-3"):
+        save(tmp_path / f"n/embryo_dataset/{video}/W_RUN1.jpeg", encode(noise(video)))
+    shards = build(
+        tmp_path / "out", images=tmp_path / "n", start=115, interval=15, hpi=115, group_by="patient"
+    )
+    assert sorted(shards.samples["patient"]) == ["AB1", "AB1", "AB1", "AB2"]
+
+
 def test_a_missing_plane_is_not_taken_from_the_next_run(tmp_path):
     rows = [
         (well, run, focal, 115 + run / 20, encode(noise(well, run, focal)))

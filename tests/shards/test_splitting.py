@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -42,6 +44,34 @@ def test_a_class_of_three_patients_reaches_every_split():
         chosen = split(samples, seed)
         for column in ("quality", "viability"):
             assert (pd.crosstab(samples[column], chosen) > 0).sum().sum() == 6, (seed, column)
+
+
+@pytest.mark.parametrize("patients", [130, 200, 600])
+@pytest.mark.parametrize("seed", range(4))
+def test_other_labels_keep_nine_in_ten_test_patients(patients, seed):
+    samples = cohort(patients, seed)
+    random = np.random.default_rng(seed)
+    corrected = samples.assign(viability=random.permutation(samples["viability"]), quality="")
+    more = samples.assign(**{name: random.integers(12, size=len(samples)).astype(str) for name in "abc"})
+    tested = []
+    for table, labels in ((samples, []), (corrected, []), (more, [*"abc"])):
+        chosen = assign_splits(
+            table, table["patient"], ["quality", "viability", *labels], 0, test_is_fixed=False
+        )
+        tested.append(set(table["patient"][chosen == "test"]))
+    for one, other in itertools.permutations(tested, 2):
+        assert len(one & other) >= 0.9 * len(one)
+
+
+@pytest.mark.parametrize(("patients", "expected"), [(1, "train"), (2, "test train"), (3, "test train val")])
+def test_the_smallest_sets_fill_train_then_test(patients, expected):
+    assert sorted(set(split(cohort(patients, 0)))) == expected.split()
+
+
+def test_ids_that_may_be_one_patient_are_linked():
+    names = ["P012", "p-12", "12-034", "12034", "1-23", "12-3"]
+    groups = link_patients(pd.DataFrame({"patient": names}))
+    assert pd.factorize(groups)[0].tolist() == [0, 0, 1, 1, 2, 3]
 
 
 def test_the_split_depends_on_the_seed_and_not_on_the_order():

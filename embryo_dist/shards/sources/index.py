@@ -17,6 +17,10 @@ from embryo_dist.shards.sources.listing import list_frames
 from embryo_dist.shards.sources.times import set_times
 from embryo_dist.terminal import SECONDS_BETWEEN_LINES, say
 
+_FIELDS = ", ".join(Frame._fields)
+SHORTEST_FILM = 2.0
+"""Frames that lie within fewer hours may be several embryos at one time."""
+
 
 @dataclass(frozen=True)
 class Index:
@@ -24,8 +28,12 @@ class Index:
     unreadable: list[Rejection]
 
     def embryos(self) -> pd.DataFrame:
-        """`patient` and `label` as the paths give them, by embryo."""
-        query = "SELECT embryo, max(patient) AS patient, max(label) AS label FROM frames GROUP BY embryo"
+        """What the paths say of each embryo: `patient`, `label` unless it `changes`, and its `name`.
+
+        The name is its id before any label was put in front.
+        """
+        query = """SELECT embryo, max(patient) AS patient, max(label) AS label, name,
+            count(DISTINCT nullif(label, '')) > 1 AS changes FROM frames GROUP BY embryo"""
         return pd.read_sql(query, self.database, index_col="embryo")
 
     def names(self) -> Iterator[str]:
@@ -37,7 +45,7 @@ class Index:
     def frames(self, embryo: str, hours: tuple[float, float] | None = None) -> list[Frame]:
         """An embryo's frames, or those between two times, in an order that no file system decides."""
         between = "AND hpi BETWEEN ? AND ?" if hours else ""
-        query = f"SELECT * FROM frames WHERE embryo = ? {between} ORDER BY hpi, path, part"
+        query = f"SELECT {_FIELDS} FROM frames WHERE embryo = ? {between} ORDER BY hpi, path, part"
         return list(map(Frame._make, self.database.execute(query, (embryo, *(hours or ())))))
 
     def nearest_time(self, embryo: str, hour: float) -> float | None:
@@ -74,15 +82,17 @@ class Index:
 def scan(source: SourceOptions, tiled: bool) -> Iterator[Index]:
     with closing(sqlite3.connect("")) as database:
         index = Index(database, [])
-        database.execute(f"CREATE TABLE frames ({', '.join(Frame._fields)})")
+        database.execute(f"CREATE TABLE frames ({_FIELDS}, name)")
         database.execute("CREATE TABLE unmatched (path)")
-        insert = f"INSERT INTO frames VALUES ({', '.join('?' * len(Frame._fields))})"
+        insert = f"INSERT INTO frames ({_FIELDS}) VALUES ({', '.join('?' * len(Frame._fields))})"
         database.executemany(insert, _frames_alone(list_frames(source, tiled), index))
         index.unreadable.sort(key=lambda rejection: rejection.detail)
         if not index.has("embryo"):
             raise UserError(_why_empty(index, source))
         _qualify(database, "patient")
-        _qualify(database, "label")
+        database.execute("UPDATE frames SET name = embryo")
+        if not _labels_follow_time(database):
+            _qualify(database, "label")
         set_times(database, source)
         database.execute("CREATE INDEX by_embryo ON frames (embryo, hpi)")
         if unmatched := database.execute("SELECT count(*) FROM unmatched").fetchone()[0]:
@@ -111,6 +121,17 @@ def _qualify(database: sqlite3.Connection, field: str) -> None:
     if database.execute(query).fetchone():
         database.execute(f"UPDATE frames SET embryo = {field} || '_' || embryo WHERE {field} != ''")
         say(f"The same embryo name appears under more than one {field}, so ids are {field.upper()}_EMBRYO.")
+
+
+def _labels_follow_time(database: sqlite3.Connection) -> bool:
+    """Whether each name with several labels is one embryo, whose label changes as it develops."""
+    spans = """SELECT embryo, min(coalesce(run, hpi)) AS first, max(coalesce(run, hpi)) AS last,
+        min(hpi) AS earliest, max(hpi) AS latest FROM frames WHERE label != '' GROUP BY embryo, label"""
+    query = f"""SELECT 1 FROM (
+            SELECT *, first > lag(last) OVER (PARTITION BY embryo ORDER BY first) AS follows FROM ({spans})
+        ) GROUP BY embryo
+        HAVING count(*) > 1 AND (total(follows) < count(*) - 1 OR max(latest) - min(earliest) <= ?)"""
+    return not database.execute(query, [SHORTEST_FILM]).fetchone()
 
 
 def _why_empty(index: Index, source: SourceOptions) -> str:

@@ -16,7 +16,7 @@ def match(path: str) -> dict[str, str] | None:
     if not (found := _FRAME.search(path)):
         return None
     focal, video, run = found.groups()
-    return {"embryo": video, "patient": video.rsplit("-", 1)[0], "focal": focal or "0", "run": run}
+    return {"embryo": video, "patient": video.partition("-")[0], "focal": focal or "0", "run": run}
 
 
 def times(images: Path) -> Path | None:
