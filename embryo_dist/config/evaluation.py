@@ -43,6 +43,10 @@ class PredictConfig(SourceOptions):
     """The table of scores, a .csv file."""
     gradcam: AbsolutePath | None = None
     """A folder in which to write a Grad-CAM picture of each embryo."""
+    hpi: float | None = None
+    """When frames that have no time were taken. A model of one time does not score them without it."""
+    score_all: bool = False
+    """Score embryos that are unlike the training images, or of an unknown time, too. `reason` marks them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

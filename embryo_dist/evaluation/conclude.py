@@ -9,6 +9,7 @@ from embryo_dist import __version__
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.evaluation.calibration import calibrate
 from embryo_dist.evaluation.evidence import Evidence
+from embryo_dist.evaluation.outliers import summarise
 from embryo_dist.evaluation.report import PageNotDrawn, write_report
 from embryo_dist.evaluation.scores import Indices, score_rows
 from embryo_dist.models.saved import Model, save_model
@@ -25,9 +26,10 @@ def conclude(
     features: dict[str, Tensor],
     options: ReportOptions,
 ) -> None:
-    """Finish `run`, whose classifier is class-balanced. `rows` and `features` have `val` and `test`."""
+    """Finish `run`, whose classifier is class-balanced. `rows` and `features` have every split."""
     model.eval()
     calibration = calibrate(model, features["val"], task.labels(rows["val"]))
+    model.summary = summarise(task.shards, rows, features)
     save_model(model, run.model_file)
     val, test = (score_rows(model, task, rows[split], features[split]) for split in ("val", "test"))
     evidence = Evidence(run, model, task, test, features["test"], val, calibration, _versions())

@@ -9,6 +9,7 @@ from torch import Tensor
 from embryo_dist.distributed.world import alone
 from embryo_dist.evaluation.checks import matching_task
 from embryo_dist.evaluation.features import features
+from embryo_dist.evaluation.outliers import excess
 from embryo_dist.evaluation.scores import Indices, Scores, read_scores, score_rows
 from embryo_dist.models.saved import Model, load_model
 from embryo_dist.runs import Run
@@ -33,6 +34,14 @@ class Evidence:
     split: str = "test"
     """Which rows of the shards `test` holds: their test split, or `all`."""
     notes: tuple[str, ...] = ()
+
+    def outliers(self) -> dict[str, Any] | None:
+        """How many of `test` would get no score from `predict`. None if the model has no limits."""
+        if not self.model.summary:
+            return None
+        rows = self.test.samples.index.to_numpy()
+        count = int((excess(self.model.summary, self.task.shards.read, rows, self.features) > 1).sum())
+        return {"embryos": count, "share": count / len(rows) if len(rows) else None}
 
 
 def gather_evidence(run: Run, shards: Shards, split: str = "test") -> Evidence:

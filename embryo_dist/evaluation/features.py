@@ -70,4 +70,5 @@ def features(
                 over_symmetries(encoder, images) if symmetric else encoder(images)
             )
             progress.advance(len(images))
+            world.watchdog.beat()
     return gather(found, world.counts(len(rows))).cpu()

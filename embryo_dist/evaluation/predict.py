@@ -11,15 +11,17 @@ from urllib.parse import quote
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from embryo_dist.config.evaluation import PredictConfig
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.distributed.world import alone
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.ensemble import combine, meaning, open_model
+from embryo_dist.evaluation.ensemble import combine, meaning, open_model, stages
 from embryo_dist.evaluation.features import over_symmetries, repeatable, samples_at_once
 from embryo_dist.evaluation.gradcam import grad_cam, overlay, visible
+from embryo_dist.evaluation.outliers import excess, no_limits
 from embryo_dist.evaluation.scores import Floats, call, cycles, logits
 from embryo_dist.evaluation.words import sample_noun
 from embryo_dist.files import atomic, make_folder
@@ -32,6 +34,9 @@ from embryo_dist.shards.samples import Sample, read_samples
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import counted, say
 
+OUTLIER = "unlike the training images"
+UNTIMED = "not known to be of the model's time"
+
 
 class Met(NamedTuple):
     embryo: str
@@ -39,7 +44,17 @@ class Met(NamedTuple):
     cycle: str
     slide: str
     reason: str
-    """Why it has no score, if it has none."""
+    """Why it could not be read, if so."""
+
+
+class Scored(NamedTuple):
+    """What one model made of one embryo."""
+
+    probabilities: Floats
+    excess: float
+    """Above 1 for an outlier."""
+    timed: bool
+    """Whether its frames are known to be of the model's time, if it has one."""
 
 
 def predict(config: PredictConfig) -> pd.DataFrame:
@@ -53,36 +68,75 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     pictures = _check_out(config, list(readers))
 
     met: list[Met] = []
-    scores: dict[Model, dict[str, Floats]] = {}
+    scores: dict[Model, dict[str, Scored]] = {}
     for preprocessing, readership in readers.items():
         scores |= _score(readership, preprocessing, config, pictures.get(preprocessing), met)
     embryos = _embryos(met, scores.values())
-    scored = embryos.index[embryos["reason"] == ""]
-    noun, reasons = sample_noun(cards[0].preprocessing), embryos["reason"].drop(scored).value_counts()
-    if scored.empty and EMPTY_WELL not in reasons:
+    read, unread = embryos.index[embryos["reason"] == ""], embryos["reason"].value_counts().index
+    noun = sample_noun(cards[0].preprocessing)
+    if read.empty and EMPTY_WELL not in unread:
         raise UserError(
-            f"No {noun} could be read ({', '.join(reasons.index[:2])}): check the frames, and that --pattern "
+            f"No {noun} could be read ({', '.join(unread[:2])}): check the frames, and that --pattern "
             "tells the embryos, planes and times apart as it did for the shards."
         )
+    found = {model: [scores[model][embryo] for embryo in read] for model in models}
     probabilities = [
-        np.reshape([scores[model][embryo] for embryo in scored], (-1, len(model.card.classes)))
+        np.reshape([each.probabilities for each in found[model]], (-1, len(model.card.classes)))
         for model in models
     ]
-    table = _ranked(embryos, combine(cards, probabilities).set_axis(scored))
+    first_stage = [models[index] for index in next(iter(stages(cards).values()))]
+    embryos.loc[read, "reason"] = doubts = _doubts(found, first_stage)
+    combined = combine(cards, probabilities).set_axis(read)
+    table = _ranked(embryos, combined if config.score_all else combined[doubts == ""])
     write_table(table, config.out)
 
-    say(f"Scored {len(scored):,} of {counted(len(table), noun)}.")
-    for reason, count in reasons.items():
-        say(f"  {count} without a score: {reason}")
+    _announce(table, noun)
     say(explanation)
-    if len(scored) > 1 and "patient" not in table and "cycle" not in table:
+    for note in _limitations(found, first_stage):
+        say(note)
+    say(f"Scores: {config.out}")
+    return table
+
+
+def _doubts(found: dict[Model, list[Scored]], first_stage: list[Model]) -> NDArray[np.str_]:
+    """For each embryo that was read, why its score is not to be trusted, or "".
+
+    A second stage learnt from embryos that pass the first, and would take the others for outliers.
+    """
+    doubts = np.full(len(found[first_stage[0]]), "")
+    if excesses := [[each.excess for each in found[model]] for model in first_stage if model.summary]:
+        doubts = np.where(np.mean(excesses, axis=0) > 1, OUTLIER, doubts)
+    for model in (model for model in found if model.format > 1):
+        doubts = np.where([each.timed for each in found[model]], doubts, UNTIMED)
+    return doubts
+
+
+def _announce(table: pd.DataFrame, noun: str) -> None:
+    scored, marked = table["score"].notna(), table["reason"] != ""
+    say(f"Scored {scored.sum():,} of {counted(len(table), noun)}.")
+    for (has_score, reason), count in table[marked].groupby([scored, "reason"]).size().items():
+        say(f"  {count} {'with a doubtful' if has_score else 'without a'} score: {reason}")
+    if (table["reason"][~scored] == OUTLIER).any():
+        say("Look at those frames. --score-all scores them anyway.")
+    if scored.sum() > 1 and "patient" not in table and "cycle" not in table:
         say(
             f"No patient or cycle is known, so all {noun}s are ranked together: give --labels or {{patient}}."
         )
-    if not all(card.calibrated for card in cards):
-        say("A model had too little validation data for calibration: trust its order, not its probabilities.")
-    say(f"Scores: {config.out}")
-    return table
+
+
+def _limitations(found: dict[Model, list[Scored]], first_stage: list[Model]) -> list[str]:
+    notes = [
+        f"A model reads {model.card.hpi:g} hpi, and frames are not known to be of that time: put {{hpi}} in "
+        f"--pattern, or give --hpi {model.card.hpi:g} if that is when they were taken."
+        for model in found
+        if not all(each.timed for each in found[model])
+    ]
+    notes += [no_limits(model) for model in first_stage if not model.summary]
+    if not all(model.card.calibrated for model in found):
+        notes += [
+            "A model had too little validation data for calibration: trust its order, not its probabilities."
+        ]
+    return list(dict.fromkeys(notes))
 
 
 def _check_out(config: PredictConfig, readings: list[Preprocessing]) -> dict[Preprocessing, Path]:
@@ -109,9 +163,9 @@ def _score(
     config: PredictConfig,
     pictures: Path | None,
     met: list[Met],
-) -> dict[Model, dict[str, Floats]]:
-    """Each model's probabilities for each embryo. Everyone met, scored or not, is added to `met`."""
-    scores: dict[Model, dict[str, Floats]] = {model: {} for model in models}
+) -> dict[Model, dict[str, Scored]]:
+    """What each model makes of each embryo. Everyone met, scored or not, is added to `met`."""
+    scores: dict[Model, dict[str, Scored]] = {model: {} for model in models}
     at_once = samples_at_once(alone().device, preprocessing.size, views=8)
     stream = read_samples(config, preprocessing)
     while batch := list(itertools.islice(stream, at_once)):
@@ -121,19 +175,31 @@ def _score(
         if samples := [item for item in batch if isinstance(item, Sample)]:
             names = [sample.embryo for sample in samples]
             pixels = np.stack([sample.pixels for sample in samples])
-            found = [_probabilities(model, pixels) for model in models]
-            for model, each in zip(models, found, strict=True):
-                scores[model].update(zip(names, each, strict=True))
+            timed = [_is_timed(sample, preprocessing, config.hpi) for sample in samples]
+            found = []
+            for model in models:
+                probabilities, excesses = _forward(model, pixels)
+                scores[model].update(zip(names, map(Scored, probabilities, excesses, timed), strict=True))
+                found.append(probabilities)
             if pictures:
                 _write_gradcams(models, found, names, pixels, pictures)
     return scores
 
 
+def _is_timed(sample: Sample, preprocessing: Preprocessing, declared: float | None) -> bool:
+    if sample.hpi is None or sample.frame_hpi is not None:  # The reader has chosen a frame near the time.
+        return True
+    return declared is not None and abs(declared - sample.hpi) <= preprocessing.tolerance
+
+
 @torch.no_grad()
-def _probabilities(model: Model, pixels: Pixels) -> Floats:
+def _forward(model: Model, pixels: Pixels) -> tuple[Floats, list[float]]:
+    """Each sample's probabilities, and its excess."""
     images = as_images(torch.as_tensor(pixels, device=model.encoder.mean.device))
     with repeatable():
-        return logits(model, over_symmetries(model.encoder, images)).softmax(1).numpy()
+        features = over_symmetries(model.encoder, images)
+    excesses = excess(model.summary, pixels.__getitem__, np.arange(len(pixels)), features)
+    return logits(model, features).softmax(1).numpy(), excesses.tolist()
 
 
 def _write_gradcams(

@@ -11,13 +11,15 @@ from embryo_dist.errors import UserError
 from embryo_dist.evaluation import figures
 from embryo_dist.evaluation.evidence import Evidence
 from embryo_dist.evaluation.metrics import TITLES, measure
+from embryo_dist.evaluation.outliers import no_limits
 from embryo_dist.evaluation.page import TEMPLATES, write_page
 from embryo_dist.evaluation.results import assess, left_out, say_figures, sizes, subject, write_results
-from embryo_dist.evaluation.words import framing
+from embryo_dist.evaluation.words import framing, sample_noun
+from embryo_dist.models.saved import Model
 from embryo_dist.runs import Run
 from embryo_dist.shards.manifest import Manifest
 from embryo_dist.tables import write_table
-from embryo_dist.terminal import say
+from embryo_dist.terminal import counted, say
 
 
 class PageNotDrawn(UserError):
@@ -36,6 +38,7 @@ def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[
         "calibration": evidence.calibration,
         **({} if evidence.val is None else {"val": measure(evidence.val)}),
         "test": assess(test, task.shards.samples, options),
+        "outliers": evidence.outliers(),
         "splits": sizes(task, evidence.split),
         "left_out": left_out(task),
         "trained_with": evidence.trained_with,
@@ -49,6 +52,7 @@ def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[
         failure = error
     write_results(results, out)
     _announce(results, task.shards.manifest)
+    say(_about_outliers(results, evidence.model))
     if failure:
         cause = ": ".join([type(failure).__name__, *str(failure).splitlines()[:1]])
         raise PageNotDrawn(
@@ -69,6 +73,7 @@ def _draw(evidence: Evidence, results: dict[str, Any], page: Path) -> None:
         results=results,
         notes=evidence.notes,
         titles=TITLES,
+        outliers=_about_outliers(results, model),
         name=run.folder.name,
         card=card,
         input=framing(card.preprocessing, card.hpi),
@@ -81,6 +86,18 @@ def _draw(evidence: Evidence, results: dict[str, Any], page: Path) -> None:
         curves=figures.training_curves(run.metrics() if run.metrics_file.is_file() else []),
         right=figures.gallery(model, shards, test, right=True),
         wrong=figures.gallery(model, shards, test, right=False),
+    )
+
+
+def _about_outliers(results: dict[str, Any], model: Model) -> str:
+    if (outliers := results["outliers"]) is None:
+        return no_limits(model)
+    tested = counted(results["test"]["embryos"], sample_noun(model.card.preprocessing))
+    if not outliers["embryos"]:
+        return f"Of the {tested} tested, none is unlike the training images."
+    return (
+        f"Unlike the training images: {outliers['embryos']} of {tested} ({outliers['share']:.1%}). "
+        "These figures include them, though predict would give them no score."
     )
 
 

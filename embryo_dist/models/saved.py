@@ -14,7 +14,8 @@ from embryo_dist.errors import UserError
 from embryo_dist.files import atomic
 from embryo_dist.models.encoder import Encoder
 
-FORMAT = 1
+FORMAT = 2
+_SUMMARY = "summary."
 
 
 @record
@@ -43,6 +44,9 @@ class Model(nn.Module):
         self.card = card
         self.encoder = encoder
         self.classifier = nn.Linear(encoder.width, len(card.classes)) if card.classes else nn.Identity()
+        self.summary: dict[str, Tensor] = {}
+        """What its training samples were like, if there were enough to say. Format 1 has none."""
+        self.format = FORMAT
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -52,28 +56,36 @@ class Model(nn.Module):
 
 def save_model(model: Model, path: Path) -> None:
     metadata = {"format": str(FORMAT), "card": json.dumps(to_values(model.card))}
+    tensors = model.state_dict() | {_SUMMARY + name: tensor for name, tensor in model.summary.items()}
     with atomic(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(portable(model.state_dict()), metadata))
+        scratch.write_bytes(safetensors.torch.save(portable(tensors), metadata))
 
 
 def load_model(path: Path) -> Model:
-    card = load_card(path)
+    card, tensors = load_card(path), safetensors.torch.load_file(path)
     model = Model(card, Encoder(card.backbone, card.preprocessing.channels, card.preprocessing.size))
-    model.load_state_dict(safetensors.torch.load_file(path))
+    summary = [name for name in tensors if name.startswith(_SUMMARY)]
+    model.summary = {name.removeprefix(_SUMMARY): tensors.pop(name) for name in summary}
+    model.format = int(_metadata(path)["format"])
+    model.load_state_dict(tensors)
     return model
 
 
 def load_card(path: Path) -> Card:
+    return Card(**json.loads(_metadata(path)["card"]))
+
+
+def _metadata(path: Path) -> dict[str, str]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
+            metadata: dict[str, str] = file.metadata() or {}
     except safetensors.SafetensorError as error:
         raise UserError(f"{path} is damaged, or is not a model ({error}): copy it again.") from None
     if "card" not in metadata:
         raise UserError(f"{path} is not a model that embryo-dist trained.")
-    if metadata["format"] != str(FORMAT):
+    if metadata["format"] not in map(str, range(1, FORMAT + 1)):
         raise UserError(f"{path} is a model of format {metadata['format']}: upgrade embryo-dist to open it.")
-    return Card(**json.loads(metadata["card"]))
+    return metadata
 
 
 def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

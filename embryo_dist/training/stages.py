@@ -147,5 +147,5 @@ def _train_classifier(job: Plan, encoder: Encoder, store: Store, world: World) -
     if world.leads:
         from embryo_dist.evaluation.conclude import conclude
 
-        model.classifier.load_state_dict(fit_classifier(found.pop("train"), task.labels(rows.pop("train"))))
+        model.classifier.load_state_dict(fit_classifier(found["train"], task.labels(rows["train"])))
         conclude(run, model, task, rows, found, job.config)

@@ -70,8 +70,8 @@ def test_a_model_file_holds_the_whole_model_and_damage_is_named(tmp_path):
     )
     save_model(model, path)
     assert load_model(path).card == card and torch.equal(load_model(path)(images), model(images))
-    path.write_bytes(path.read_bytes().replace(b'"format":"1"', b'"format":"2"'))
-    with pytest.raises(UserError, match="format 2"):
+    path.write_bytes(path.read_bytes().replace(b'"format":"2"', b'"format":"3"'))
+    with pytest.raises(UserError, match="format 3"):
         load_model(path)
     torch.save(model.state_dict(), path)
     with pytest.raises(UserError, match="damaged"):
