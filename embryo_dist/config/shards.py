@@ -51,6 +51,8 @@ class SourceOptions:
     """The minutes between evenly spaced frames."""
     page_planes: Numbers = ()
     """The focal planes that the pages of a TIFF stack go through, in order."""
+    channel: PositiveInt | None = None
+    """Which channel to read of a TIFF that has several, from 1."""
     bit_depth: Annotated[int, Field(ge=8, le=16)] | None = None
     """How many bits of a 16-bit file the camera fills. Default: the least of 8, 12 and 16 that holds
     each focal stack, if that is the same for all."""

@@ -20,6 +20,7 @@ class Frame(NamedTuple):
     hpi: float | None = None
     patient: str = ""
     slide: str = ""
+    """What its embryo is numbered within: a slide, or the tar of which it is a key."""
     label: str = ""
 
 

@@ -1,6 +1,7 @@
 """The label table, matched to the embryos that have images."""
 
-from collections.abc import Collection
+import functools
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +10,8 @@ from embryo_dist.config.schema import nearest
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
 from embryo_dist.shards.dates import in_iso_form
-from embryo_dist.shards.identifiers import loose, match
+from embryo_dist.shards.id_column import read_ids
+from embryo_dist.shards.identifiers import loose
 from embryo_dist.shards.manifest import OWN_COLUMNS
 from embryo_dist.shards.numerals import decimal_marks, plain, reads_two_ways
 from embryo_dist.shards.sheets import BLANKS, EMBRYO, SLIDE, WELL, Sheet, heading, read_sheet
@@ -27,8 +29,6 @@ _HEADINGS = {
     "slide": SLIDE,
     "well": WELL,
 }
-# The ways in which a table's columns can spell an image's id, likeliest first.
-_SPELLINGS = (("embryo",), ("slide", "well"), ("slide", "embryo"), ("patient", "embryo"), ("slide",))
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "": ""}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 
@@ -36,21 +36,22 @@ _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 def read_labels(path: Path, source: SourceOptions, embryos: Collection[str]) -> pd.DataFrame:
     """A row for each embryo of the table, under its images' id where it has any. A blank is ""."""
     named = {heading(name): (spelt,) for name, spelt in source.columns.items()}
-    sheet = read_sheet(
-        path,
-        named | {k: v for k, v in _HEADINGS.items() if k not in named},
-        ["embryo", "slide"],
-        source.sheet,
-    )
+    headings = named | {name: spelt for name, spelt in _HEADINGS.items() if name not in named}
+    sheet = read_sheet(path, headings, ["embryo", "slide"], source.sheet, _is_one_of(embryos))
     kept = [heading(name) for name in source.keep]
     for name in (*named, *kept):
         if name not in sheet.columns:
             spelt = named.get(name, [name])[0]
             raise UserError(f"{path} has no column {spelt}: {nearest(spelt, sheet.columns)}")
-    columns = [name for name in sheet.columns if name in _HEADINGS or name in kept or not kept]
-    table = _cells(sheet, columns)
-    ids = _ids(table, embryos, path)
-    table = table.drop(columns=["embryo", "slide", "well"], errors="ignore")
+    table = _cells(sheet)
+    ids, column = read_ids(table, source, embryos, path, is_named="embryo" in named)
+    table, ids = _named_rows(table, ids, path)
+    unwanted = {"embryo", "slide", "well", column} - {"patient", "cycle"}
+    if "id" in table and table["id"].map(loose).equals(ids.map(loose)):
+        unwanted.add("id")
+    table = table[
+        [name for name in table if name not in unwanted and (name in (*IDENTITY, *kept) or not kept)]
+    ]
     _check_numbers(table.drop(columns=list(IDENTITY), errors="ignore"), path)
     for name, cells in table.items():
         if name in ("patient", "cycle"):
@@ -70,9 +71,14 @@ def read_labels(path: Path, source: SourceOptions, embryos: Collection[str]) -> 
     return _merge_rows(table.rename(columns=taken), ids, path)
 
 
-def _cells(sheet: Sheet, columns: list[str]) -> pd.DataFrame:
+def _is_one_of(embryos: Collection[str]) -> Callable[[str], bool]:
+    spellings = functools.cache(lambda: set(map(loose, embryos)))
+    return lambda cell: loose(cell) in spellings()
+
+
+def _cells(sheet: Sheet) -> pd.DataFrame:
     lines: list[int] = []
-    cells: dict[str, list[str]] = {name: [] for name in columns}
+    cells: dict[str, list[str]] = {name: [] for name in sheet.columns}
     shared: dict[str, str] = {}
     for line, row in sheet.rows:
         if len(lines) == MAX_ROWS:
@@ -80,27 +86,27 @@ def _cells(sheet: Sheet, columns: list[str]) -> pd.DataFrame:
                 f"{sheet.path} has more than the limit of {MAX_ROWS:,} rows: give a row an embryo."
             )
         lines.append(line)
-        for name in columns:
+        for name in sheet.columns:
             cells[name].append(shared.setdefault(row[name], row[name]))
     if not lines:
         raise UserError(f"{sheet.path} has a header but no rows: check --labels.")
     return pd.DataFrame(cells, index=lines, dtype=str)
 
 
-def _ids(table: pd.DataFrame, embryos: Collection[str], path: Path) -> pd.Series:
-    """Each row's embryo, by whichever spelling fits the most images."""
-    best, most = pd.Series(), -1
-    for columns in (columns for columns in _SPELLINGS if set(columns) <= set(table)):
-        typed = table[columns[0]] if len(columns) == 1 else table[columns[0]] + "_" + table[columns[1]]
-        typed = typed.where((table[list(columns)] != "").all(axis=1), "")
-        meant = match(typed, embryos)
-        if len(meant) > most:
-            best, most = typed.map({name: name for name in typed} | meant), len(meant)
-    if (best == "").any():
+def _named_rows(table: pd.DataFrame, ids: pd.Series, path: Path) -> tuple[pd.DataFrame, pd.Series]:
+    """Leave out a header's second row: it has no id, no number, and words that its columns never repeat."""
+    if not (ids != "").any():
+        raise UserError(f"No column of {path} matches the images: check the ids, and --pattern.")
+    top, rest = table.iloc[0], table.iloc[1:]
+    recurs = ((rest == top) & (top != "")).any(axis=None)
+    if not ids.iloc[0] and not recurs and not any(cell[-1:].isdigit() for cell in top):
+        say(f"Row {table.index[0]} of {path.name} names no embryo, and is taken for part of the header.")
+        table, ids = rest, ids.iloc[1:]
+    if (ids == "").any():
         raise UserError(
-            f"Row {(best == '').idxmax()} of {path} names no embryo: fill it in, or delete the row."
+            f"Row {(ids == '').idxmax()} of {path} names no embryo: fill it in, or delete the row."
         )
-    return best
+    return table, ids
 
 
 def _check_numbers(table: pd.DataFrame, path: Path) -> None:

@@ -77,8 +77,14 @@ class Sheet:
         return value
 
 
-def read_sheet(path: Path, headings: Headings, needs: Sequence[str], sheet: str | None = None) -> Sheet:
-    """The table whose header has one of the columns in `needs`."""
+def read_sheet(
+    path: Path,
+    headings: Headings,
+    needs: Sequence[str],
+    sheet: str | None = None,
+    is_id: Callable[[str], bool] | None = None,
+) -> Sheet:
+    """The table whose header has one of the columns in `needs`, or else lies above a cell that `is_id`."""
     if not path.is_file():
         raise UserError(
             f"{path} {'is a folder' if path.is_dir() else 'does not exist'}: name a CSV or .xlsx file."
@@ -89,6 +95,8 @@ def read_sheet(path: Path, headings: Headings, needs: Sequence[str], sheet: str 
     _check_size(path, path.stat().st_size)
     readings = _excel(path, sheet) if is_excel else {mark: _csv(path, mark) for mark in ",;\t|"}
     found = {name: _find_header(path, rows(), headings, needs) for name, rows in readings.items()}
+    if is_id and not any(found.values()):
+        found = {name: _header_above(rows(), headings, is_id) for name, rows in readings.items()}
     headers = {name: header for name, header in found.items() if header}
     if not headers:
         wanted = " or ".join(f"`{headings[name][0]}`" for name in needs)
@@ -117,6 +125,20 @@ def _find_header(path: Path, rows: Rows, headings: Headings, needs: Sequence[str
                 fit = len(set(columns) & set(headings)), sum(map(bool, columns))
                 candidates.append(_Header(fit, line, columns))
     return max(candidates, key=lambda header: header.fit, default=None)
+
+
+def _header_above(rows: Rows, headings: Headings, is_id: Callable[[str], bool]) -> _Header | None:
+    """The fullest of the rows above the first that holds an id."""
+    above: list[_Header] = []
+    with suppress(_Misquoted):
+        for line, cells in enumerate(itertools.islice(rows, HEADER_WITHIN), 1):
+            if len(cells) > MAX_COLUMNS:
+                break
+            if any(map(is_id, filter(None, cells))):
+                return max(above, key=lambda header: header.fit, default=None)
+            if any(cells):
+                above.append(_Header((0, sum(map(bool, cells))), line, _name_columns(cells, headings)))
+    return None
 
 
 def heading(text: str) -> str:

@@ -82,7 +82,7 @@ def test_ordinary_variations_give_identical_shards(tmp_path):
         ),
         (CLEAN.replace("41", "41,5"), "Row 4 .* more cells than the header"),
         (CLEAN.replace("age", "Quality"), "two columns called quality"),
-        (CLEAN.replace("embryo", "name"), "no header with a column `embryo`"),
+        ("name,quality\nx,good\n", "no header with a column `embryo`"),
         (CLEAN.replace("012", ""), "Row 3 .* names no embryo"),
         (CLEAN.replace("good", '"good'), "Row 2 .* quotation mark"),
         (CLEAN.replace("poor", '"poor'), "Row 3 .* quotation mark"),
@@ -191,3 +191,38 @@ def test_a_merged_cell_holds_for_each_of_its_rows(tmp_path):
         book["grades"].merge_cells(span)
     book.save(tmp_path / "t.xlsx")
     assert read(tmp_path / "t.xlsx").values.tolist() == [["P1", "yes"], ["P1", "yes"], ["P2", ""]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ID,File,quality\n7,007_115.png,good\n12,012_115.png,poor\n",
+        "Case_No,File,quality\n7,,good\n12,,poor\n",
+        "Case_No,Embryo,quality\n7,1,good\n12,2,poor\n",
+        "Grades of 2023\n\nSpecimen;quality\n7;good\n12;poor\n",
+        "File,quality\nday5\\007_115.png,good\nday5/012_115.png,poor\n",
+        "File Name,quality\n,on day five\n007,good\n012,poor\n",
+    ],
+)
+def test_the_id_is_the_column_that_matches_the_images(tmp_path, text):
+    table = read(save(tmp_path / "t.csv", text), ["007", "012"], pattern="{embryo}_{hpi}.png")
+    assert table["quality"].to_dict() == {"007": "good", "012": "poor"}
+    assert list(table) == ["quality"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("No,Embryo,quality\n1,E3,good\n2,E1,poor\n3,E2,poor\n", "either no or another column"),
+        ("a,b,quality\n1,3,good\n3,2,poor\n2,1,poor\n", "either a or b"),
+        ("embryo,quality\n,good\n2,good\n3,poor\n", "Row 2 .* names no embryo"),
+    ],
+)
+def test_an_id_is_never_guessed(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        read(save(tmp_path / "t.csv", text), ["1", "2", "3"])
+
+
+def test_a_row_number_does_not_outvote_an_id_with_a_typo(tmp_path):
+    path = save(tmp_path / "t.csv", "No,Embryo,quality\n1,3,good\n2,1,poor\n3,22,fair\n")
+    assert read(path, ["1", "2", "3"])["quality"].to_dict() == {"3": "good", "1": "poor", "22": "fair"}

@@ -89,10 +89,11 @@ def scan(source: SourceOptions, tiled: bool) -> Iterator[Index]:
         index.unreadable.sort(key=lambda rejection: rejection.detail)
         if not index.has("embryo"):
             raise UserError(_why_empty(index, source))
-        _qualify(database, "patient")
+        _qualify(database, "slide", "tar")  # A real slide is already part of the id.
+        _qualify(database, "patient", "patient")
         database.execute("UPDATE frames SET name = embryo")
         if not _labels_follow_time(database):
-            _qualify(database, "label")
+            _qualify(database, "label", "label")
         set_times(database, source)
         database.execute("CREATE INDEX by_embryo ON frames (embryo, hpi)")
         if unmatched := database.execute("SELECT count(*) FROM unmatched").fetchone()[0]:
@@ -115,12 +116,12 @@ def _frames_alone(listed: Iterable[Frame | Rejection | str], index: Index) -> It
             say(f"listed {count:,} frames so far")
 
 
-def _qualify(database: sqlite3.Connection, field: str) -> None:
-    """Where numbering starts again in each patient's or class's folder, the folder is part of the id."""
+def _qualify(database: sqlite3.Connection, field: str, noun: str) -> None:
+    """Where numbering starts again in each tar, patient or class, that becomes part of the id."""
     query = f"SELECT 1 FROM frames WHERE {field} != '' GROUP BY embryo HAVING min({field}) != max({field})"
     if database.execute(query).fetchone():
         database.execute(f"UPDATE frames SET embryo = {field} || '_' || embryo WHERE {field} != ''")
-        say(f"The same embryo name appears under more than one {field}, so ids are {field.upper()}_EMBRYO.")
+        say(f"The same embryo name appears under more than one {noun}, so ids are {noun.upper()}_EMBRYO.")
 
 
 def _labels_follow_time(database: sqlite3.Connection) -> bool:

@@ -10,11 +10,12 @@ from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
 from embryo_dist.shards.frames import Frame, Rejection, Unreadable
 from embryo_dist.shards.manifest import BUILD_RECORD
-from embryo_dist.shards.sources import embryoscope, images, nantes, slides, tars, videos
+from embryo_dist.shards.sources import embryoscope, images, nantes, slides, tars, tiffs, videos
 from embryo_dist.shards.sources.decoding import TooLarge
 from embryo_dist.shards.sources.pattern import Pattern
 
-_KINDS = {suffix: kind for kind in (images, videos, embryoscope, tars, slides) for suffix in kind.SUFFIXES}
+_READERS = (images, tiffs, videos, embryoscope, tars, slides)
+_KINDS = {suffix: kind for kind in _READERS for suffix in kind.SUFFIXES}
 
 Matcher = Callable[[str], dict[str, str] | None]
 
@@ -30,6 +31,8 @@ def list_frames(source: SourceOptions, tiled: bool) -> Iterator[Frame | Rejectio
         stem, dot, ending = path.rpartition("/")[2].rpartition(".")
         kind = _KINDS.get(dot + ending.lower())
         if kind is None:
+            if path.lower().endswith(tars.COMPRESSED):
+                yield Rejection(stem, None, "compressed tar", f"{Path(path).name}: decompress it")
             continue
         fields = match(path) if match and kind is not tars else {"embryo": stem}
         if fields is None:
@@ -40,13 +43,23 @@ def list_frames(source: SourceOptions, tiled: bool) -> Iterator[Frame | Rejectio
         named = _named(path, fields)
         try:
             if kind is tars:
-                for name, offset, noted in tars.members(path):
-                    said = match(f"{path}/{name}") if match else {}
-                    yield f"{path}/{name}" if said is None else _named(path, noted | said, offset)
+                yield from _tar_frames(path, source.images, match)
             else:
                 yield from [named] if tiled else kind.frames(named, source)
         except (Unreadable, OSError, ValueError) as error:
             yield unreadable(named.embryo or stem, None, path, error)
+
+
+def _tar_frames(path: str, root: Path, match: Matcher | None) -> Iterator[Frame | str]:
+    tar = os.path.splitext(os.path.relpath(path, root))[0]
+    for member in tars.members(path):
+        said = match(f"{path}/{member.name}") if match else {}
+        if said is None:
+            yield f"{path}/{member.name}"
+            continue
+        fields = member.note | said
+        frame = _named(path, {"embryo": member.key} | fields, member.offset)
+        yield frame if fields.keys() & {"embryo", "slide"} else frame._replace(slide=tar)
 
 
 def read_frame(frame: Frame, colour: bool) -> np.ndarray:

@@ -1,52 +1,118 @@
 """Other people's WebDataset tars. Only images, plain arrays and JSON are ever decoded."""
 
 import io
-import itertools
 import json
+import posixpath
 import re
 import tarfile
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from embryo_dist.shards.frames import Frame, Unreadable
-from embryo_dist.shards.sources import images
+from embryo_dist.shards.sources import images, tiffs
 from embryo_dist.shards.sources.decoding import MAX_PIXELS, TooLarge, decode_bytes, recolour
 
 SUFFIXES = (".tar",)
+COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_IMAGES = (*images.SUFFIXES, *tiffs.SUFFIXES, ".npy")
+_READ = (*_IMAGES, ".cls", ".json")
 _MAX_NOTE_BYTES = 2**20
 _NOTED = ("embryo", "patient", "label", "hpi", "focal")
+_HIDDEN = re.compile(r"(^|/)(\.[^./]|__MACOSX/)")
+"""Such as the `._` file that macOS packs beside each of the user's."""
+
+Note = dict[str, str]
 
 
-def members(path: str) -> Iterator[tuple[str, int, dict[str, str]]]:
-    """Each image's name, its header's offset, and what its key, `.json` and `.cls` say about it."""
+class Member(NamedTuple):
+    """An image in a tar."""
+
+    name: str
+    offset: int
+    """Of its header."""
+    key: str
+    note: Note
+    """What its `.json` and `.cls` say."""
+
+
+def members(path: str) -> Iterator[Member]:
+    """Each image with its notes, wherever in the tar those are."""
+    offsets: dict[str, list[int]] = defaultdict(list)
+    notes: dict[str, list[Note]] = defaultdict(list)
     try:
-        with tarfile.open(path, "r:") as tar:
-            files = [member for member in tar if member.isfile()]
-            with open(path, "rb") as raw:
-                raw.seek(tar.offset)
-                if raw.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                    raise Unreadable("the tar is cut off")
-            for key, group in itertools.groupby(files, lambda member: re.sub(r"\.[^/]*$", "", member.name)):
-                sample = list(group)
-                fields = {"embryo": key.removeprefix("./")}
-                for member in sample:
-                    fields |= _note(tar, member)
-                for member in sample:
-                    if member.name.lower().endswith((*images.SUFFIXES, ".npy")):
-                        yield member.name, member.offset_data - tarfile.BLOCKSIZE, fields
+        for name, member, tar in _files(path):
+            if name.lower().endswith(_IMAGES):
+                offsets[name].append(member.offset_data - tarfile.BLOCKSIZE)
+            elif member.size <= _MAX_NOTE_BYTES:
+                notes[name].append(_note(name, tar.extractfile(member)))
     except (tarfile.TarError, ValueError) as error:
         raise Unreadable(f"it is not a whole, uncompressed WebDataset tar ({error})") from None
 
+    noted = {_stem(name) for name in notes}
+    sharing = Counter(map(_first_part, offsets))
 
-def _note(tar: tarfile.TarFile, member: tarfile.TarInfo) -> dict[str, str]:
-    wanted = member.name.endswith((".cls", ".json")) and member.size <= _MAX_NOTE_BYTES
-    if not wanted or not (file := tar.extractfile(member)):
-        return {}
-    if member.name.endswith(".cls"):
-        return {"label": file.read().decode().strip()}
+    def key_of(name: str) -> str:
+        """WebDataset's key ends at the first dot. In a packed folder, a dot may be part of an id."""
+        first, stem = _first_part(name), _stem(name)
+        return first if first in noted or (sharing[first] == 1 and stem not in noted) else stem
+
+    image_keys = set(map(key_of, offsets))
+    by_key = defaultdict(list)
+    for name in sorted(notes, key=lambda name: name.lower().endswith(".cls")):
+        by_key[_stem(name) if _stem(name) in image_keys else _first_part(name)].append(notes[name])
+    for name, places in offsets.items():
+        key = key_of(name)
+        for number, offset in enumerate(places):
+            # A name that recurs is another sample, with the next note. Else a later note is a correction.
+            own = (each[number if len(each) == len(places) else -1] for each in by_key[key])
+            note = {field: value for fields in own for field, value in fields.items()}
+            yield Member(name, offset, f"{key}#{number + 1}" if number else key, note)
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(name)[0]
+
+
+def _first_part(name: str) -> str:
+    return re.sub(r"\.[^/]*$", "", name)
+
+
+def _files(path: str) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """Each image's or note's name, the member with its bytes, and its archive: `cat` can join several."""
+    with open(path, "rb") as raw:
+        while True:
+            with tarfile.open(fileobj=raw, mode="r:") as tar:
+                listed = tar.getmembers()
+                stored = {posixpath.normpath(member.name): member for member in listed if member.isfile()}
+                for member in listed:
+                    name = posixpath.normpath(member.name)
+                    if member.isdir() or _HIDDEN.search(name) or not name.lower().endswith(_READ):
+                        continue
+                    # tar stores a file once, and its other names as links.
+                    folder = posixpath.dirname(name) if member.issym() else ""
+                    target = posixpath.normpath(posixpath.join(folder, member.linkname))
+                    if not member.isfile() and target not in stored:
+                        raise Unreadable(f"{name} is a link to a file that the tar does not hold")
+                    yield name, member if member.isfile() else stored[target], tar
+            raw.seek(tar.offset)
+            if raw.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise Unreadable("the tar is cut off")
+            while (block := raw.read(tarfile.BLOCKSIZE)) and not any(block):
+                pass
+            if not block:
+                return
+            raw.seek(-len(block), io.SEEK_CUR)
+
+
+def _note(name: str, file: IO[bytes] | None) -> Note:
+    assert file
+    if name.lower().endswith(".cls"):
+        return {"label": file.read().decode("utf-8-sig").strip()}
     note = json.load(file)
-    return {name: str(note[name]) for name in _NOTED if isinstance(note, dict) and note.get(name) is not None}
+    return {key: str(note[key]) for key in _NOTED if isinstance(note, dict) and note.get(key) is not None}
 
 
 def read(frame: Frame, colour: bool) -> np.ndarray:
