@@ -9,6 +9,9 @@ module load {{ modules | words }} || exit
 {% for name, value in environment.items() %}
 export {{ name }}={{ value | word }}
 {% endfor %}
+{% if caches %}
+mkdir -p {{ caches | word }} || exit
+{% endif %}
 
 # The command's options as they were when it was queued.
 options={{ logs | word }}/$SLURM_JOB_ID.yaml
@@ -23,19 +26,31 @@ while grep -qs ":$(printf %04X $MASTER_PORT) " /proc/net/tcp /proc/net/tcp6; do
     MASTER_PORT=$((20000 + (MASTER_PORT + 1009) % 10000))
 done
 
+# The first node to end badly decides the job's status: srun then kills the others, whose statuses mean nothing.
+export FIRST_STATUS={{ logs | word }}/.$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}.status
+
+# Slurm signals this shell alone, which passes the signals on.
 # Enroot can set RANK and the like in a container, and the command would then take itself for a node's only rank.
-# Status 75 means that a signal stopped the work. It must not make srun kill the first node, which saves.
-on_each_node='trap : USR1 TERM
-unset RANK LOCAL_RANK WORLD_SIZE
-NODE_RANK=$SLURM_NODEID "$@"
+# Status 75 means that the work was stopped and can carry on. It must not make srun kill the first node, which saves.
+on_each_node='unset RANK LOCAL_RANK WORLD_SIZE
+NODE_RANK=$SLURM_NODEID "$@" &
+trap "kill -USR1 $! 2>/dev/null" USR1
+trap "kill -TERM $! 2>/dev/null" TERM
+while kill -0 $! 2>/dev/null; do wait $!; done
+wait $!
 status=$?
+((status)) && (set -o noclobber; echo $status >"$FIRST_STATUS") 2>/dev/null
 exit $((status == 75 && SLURM_NODEID > 0 ? 0 : status))'
 
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 trap : TERM
 srun {{ srun | words }} \
     bash -c "$on_each_node" embryo-dist {{ command | words }} --config "$options" &
-until wait $!; status=$?; ! kill -0 $! 2>/dev/null; do :; done
+while kill -0 $! 2>/dev/null; do wait $!; done
+wait $!
+status=$?
+[[ -s $FIRST_STATUS ]] && ((status)) && status=$(<"$FIRST_STATUS")
+rm -f "$FIRST_STATUS"
 {% if resumes %}
 
 # 138 and 143 are the same signals, USR1 and TERM, at a moment with nothing to save. A job that was

@@ -14,10 +14,20 @@ from embryo_dist.config.cluster import Profile
 from embryo_dist.config.schema import to_values, to_yaml
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
+from embryo_dist.shards.stores import cache_settings
 
 NOTICE_SECONDS = 180  # Slurm may send the signal up to a minute earlier still.
 MOST_REQUEUES = 100
 CPUS_A_GPU = 2  # Slurm's own default is one CPU, for all the ranks together.
+CACHES = {
+    "EMBRYO_DIST_CACHE": "",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "CUDA_CACHE_PATH": "cuda",
+    "MPLCONFIGDIR": "matplotlib",
+    "XDG_CACHE_HOME": "other",
+}
+"""A container may have no root or home that can be written, so these go under our cache, which is mounted."""
 
 
 def log_folder(options: object) -> Path:
@@ -53,8 +63,10 @@ def job_script(name: str, options: object, profile: Profile) -> str:
     srun = ["--kill-on-bad-exit", "--export=ALL", *([f"--cpus-per-task={cpus}"] if cpus else [])]
     python = [sys.executable]
     environment = {"PYTHONUNBUFFERED": "1"}
-    if profile.container:
-        mounts = list(dict.fromkeys(_mounts(options, profile)))
+    caches = cache_settings()[0].parent.absolute() if profile.container else None
+    if profile.container and caches:
+        mounts = list(dict.fromkeys(_mounts(options, profile, caches)))
+        environment |= {name: str(caches / folder) for name, folder in CACHES.items()}
         environment["HF_HUB_CACHE"] = HF_HUB_CACHE
         python = ["python"]
         if profile.container.endswith(".sif"):
@@ -75,6 +87,7 @@ def job_script(name: str, options: object, profile: Profile) -> str:
         directives=[_directive(option, value) for option, value in requests.items() if value],
         modules=profile.modules,
         environment=environment | (profile.environment or {}),
+        caches=caches,
         logs=logs,
         options=to_yaml(options),
         srun=srun,
@@ -98,18 +111,18 @@ def _directive(option: str, value: object) -> str:
     return f"--{option}={text}"
 
 
-def _mounts(options: object, profile: Profile) -> Iterator[str]:
-    """The working folder, the cache of weights, and the folder of each path among the options."""
+def _mounts(options: object, profile: Profile, caches: Path) -> Iterator[str]:
+    """The working folder, the caches, and the folder of each path among the options."""
     values = [
         value
         for option in to_values(options).values()
         for value in (option if isinstance(option, list) else [option])
         if isinstance(value, str) and value.startswith("/")
     ]
-    cache = [HF_HUB_CACHE] if Path(HF_HUB_CACHE).is_dir() else []
-    for named in [os.getcwd(), *cache, *values, *(profile.mounts or ())]:
+    weights = [HF_HUB_CACHE] if Path(HF_HUB_CACHE).is_dir() else []
+    for named in [os.getcwd(), str(caches), *weights, *values, *(profile.mounts or ())]:
         path = Path(named).absolute()
-        made = isinstance(options, TrainConfig) and path == options.out
+        made = path == caches or (isinstance(options, TrainConfig) and path == options.out)
         folder = str(path if made else next(place for place in (path, *path.parents) if place.is_dir()))
         if re.search("[,:]", folder):
             raise UserError(f"A container cannot mount {folder}: rename it without commas or colons.")

@@ -91,14 +91,17 @@ def follow(job: int, log: Path) -> None:
             time.sleep(SECONDS_BETWEEN_LOOKS)
             shown += _show(log, shown)
     if state != "COMPLETED":
-        status = os.waitstatus_to_exitcode(int(code))
-        raise JobFailed(
-            f"Job {job} ended as {state}: its log is {log}.", 128 - status if status < 0 else status or 1
-        )
+        raise JobFailed(f"Job {job} ended as {state}: its log is {log}.", _exit_status(code) or 1)
+
+
+def _exit_status(code: str) -> int:
+    """As a shell gives it. Slurm prints STATUS:SIGNAL from 23.02, and before that the number from wait()."""
+    status, number = map(int, code.split(":")) if ":" in code else divmod(int(code), 256)
+    return 128 + number % 128 if number else status
 
 
 def _status(job: int) -> list[str]:
-    """Its state, wait status and reason. A busy controller times out now and then, so it is asked again."""
+    """Its state, exit code and reason. A busy controller times out now and then, so it is asked again."""
     fields = "--Format=State:30,exit_code:12,Reason:200"
     deadline = time.monotonic() + LOST_PATIENCE_SECONDS
     while True:

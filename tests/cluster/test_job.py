@@ -1,5 +1,8 @@
 """The job script on a real Slurm. A few lines of shell stand in for the command."""
 
+import os
+import shutil
+import signal
 import sys
 
 import pytest
@@ -24,7 +27,10 @@ echo "CPUs $SLURM_CPUS_ON_NODE, rank ${RANK-none} of ${WORLD_SIZE-none}, local $
 [[ -n $SLURM_RESTART_COUNT ]] && exit 0
 # The first node is slow to save, and must be given the time.
 trap '((NODE_RANK)) || sleep 1; touch "$out/saved-$NODE_RANK"; exit 75' USR1 TERM
+[[ -n $DEAF ]] && trap '' USR1 TERM
+echo "$SLURM_TASK_PID" >"$out/task-$NODE_RANK"
 touch "$out/running-$NODE_RANK"
+[[ -n $ENDS && $NODE_RANK == 0 ]] && until [[ -e $out/running-1 ]]; do sleep 0.1; done && exit $ENDS
 while :; do sleep 0.1; done
 """
 
@@ -88,6 +94,28 @@ def test_a_signalled_job_saves_and_requeues_and_a_cancelled_one_only_saves(start
     assert not (tmp_path / "here").exists()
 
 
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM], ids=["USR1", "TERM"])
+def test_a_signal_to_the_task_alone_reaches_the_command(start, number):
+    """As under proctrack/cgroup, Slurm's default. This Slurm's linuxproc would signal the children too."""
+    job, out, _ = start(nodes=2, cpus=1)
+    wait_until_running(out, 2)
+    for file in out.glob("task-*"):
+        os.kill(int(file.read_text()), number)
+    wait_for((out / "saved-0").exists, 30)
+    assert wait_for_end(job) == "COMPLETED"
+    assert job_field(job, "RestartCnt") == "1"
+
+
+def test_the_first_node_to_end_decides_whether_the_job_requeues(start):
+    stalled, *_ = start("stalled", nodes=2, cpus=1, environment={"ENDS": 75, "DEAF": 1})
+    failed, _, log = start("failed", nodes=2, cpus=1, environment={"ENDS": 3})
+    assert wait_for_end(stalled) == "COMPLETED"
+    with pytest.raises(UserError, match="FAILED") as failure:
+        slurm.follow(failed, log)
+    assert failure.value.exit_status == 3
+    assert [job_field(job, "RestartCnt") for job in (stalled, failed)] == ["1", "0"]
+
+
 @pytest.mark.parametrize("partition", ["main", "grace"])
 def test_a_preempted_job_saves_and_runs_again(start, partition):
     job, out, _ = start(nodes=2, cpus=CPUS, partition=partition)
@@ -113,6 +141,20 @@ def test_a_failure_is_passed_on_and_not_requeued(start):
     assert failure.value.exit_status == 3
     assert job_field(job, "RestartCnt") == "0"
     assert "with GPUs  and" in log.read_text()
+
+
+@pytest.mark.parametrize(("printed", "status"), [("3:0", 3), ("0:9", 137), ("0:0", 1)])
+def test_a_newer_squeue_prints_the_status_and_the_signal(start, printed, status, tmp_path, monkeypatch):
+    job, _, log = start(environment={"STATUS": 3})
+    wait_for_end(job)
+    (newer := tmp_path / "squeue").write_text(
+        f'#!/bin/sh\n{shutil.which("squeue")} "$@" | sed s/768/{printed}/\n'
+    )
+    newer.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    with pytest.raises(UserError, match="FAILED") as failure:
+        slurm.follow(job, log)
+    assert failure.value.exit_status == status
 
 
 def test_neither_the_shell_nor_an_outer_job_overrides_the_request(start, monkeypatch):

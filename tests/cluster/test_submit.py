@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 import shlex
 import subprocess
@@ -100,6 +101,10 @@ def test_a_container_sees_the_shards_and_the_run(image, wanted, command, blob_sh
     )
     assert {str(blob_shards), str(tmp_path / "run")} <= set(re.split("[=,:]", mounts))
     assert "/" not in re.split("[=,:]", mounts)
+    caches = os.environ["EMBRYO_DIST_CACHE"]
+    assert caches in re.split("[=,:]", mounts) and f"mkdir -p {caches} " in script
+    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "MPLCONFIGDIR"):
+        assert f"export {name}={caches}/" in script
 
 
 @pytest.mark.parametrize(
