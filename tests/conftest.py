@@ -1,5 +1,6 @@
 import gc
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,9 @@ def blob_shards(tmp_path_factory):
     from tests import packing
 
     return packing.blobs(tmp_path_factory.mktemp("blobs"))
+
+
+@pytest.fixture
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]

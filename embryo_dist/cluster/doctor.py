@@ -18,12 +18,15 @@ import torch
 import torch.distributed as dist
 
 from embryo_dist.cluster import slurm
+from embryo_dist.cluster.rehearsal import make_shards, rehearse, workload
 from embryo_dist.config.cluster import DoctorConfig
-from embryo_dist.distributed.launch import Line, count_devices, launch, on_leading_node
-from embryo_dist.distributed.world import World
+from embryo_dist.distributed.gpus import count_gpus
+from embryo_dist.distributed.launch import Line, count_devices, count_ranks, launch, on_leading_node
+from embryo_dist.distributed.world import World, is_rank
 from embryo_dist.errors import UserError
-from embryo_dist.terminal import say
+from embryo_dist.terminal import counted, say, waiting
 from embryo_dist.threads import cores
+from embryo_dist.training.self_check import FALLS_BACK
 
 SHARED_BYTES_A_GPU = 128 * 2**20
 SECONDS_FOR_A_COLLECTIVE = 60
@@ -50,11 +53,17 @@ def doctor(config: DoctorConfig) -> list[Finding]:
 
 
 def _examine(config: DoctorConfig) -> Iterator[Finding]:
-    gpus = torch.cuda.device_count()
-    devices = count_devices(config.devices or gpus or 2)
-    yield _devices(gpus)
-    yield _collective(devices)
-    yield _shared_memory(gpus)
+    try:
+        gpus = count_gpus()
+    except UserError as error:
+        yield Finding("devices", "FAIL", str(error).rstrip("."))
+    else:
+        devices = count_devices(config.devices or gpus or 2)
+        yield _devices(gpus)
+        yield _shared_memory(gpus)
+        yield (collective := _collective(devices))
+        if collective.verdict == "ok":
+            yield from _training(devices, on_gpu=gpus > 0)
     yield _compiler()
     yield _package("DeepSpeed", "deepspeed", "--engine zero1, zero2 and zero3", "deepspeed")
     yield _package("Ray Tune", "ray", "sweep and study", "tune")
@@ -64,11 +73,11 @@ def _examine(config: DoctorConfig) -> Iterator[Finding]:
 
 def _devices(gpus: int) -> Finding:
     host = f"{cores()} CPU cores, torch {torch.__version__}"
-    if gpus and torch.cuda.is_available():
+    if gpus:
         cards = [torch.cuda.get_device_properties(index) for index in range(gpus)]
         kinds = {f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards}
         return Finding("devices", "ok", f"{gpus} × {' or '.join(sorted(kinds))}, {host}")
-    if gpus or (Path("/dev/nvidiactl").exists() and not torch.version.cuda):
+    if Path("/dev/nvidiactl").exists() and not torch.version.cuda:
         mend = "install a build of torch for the CUDA version that nvidia-smi shows"
         return Finding(
             "devices", "FAIL", f"there are GPUs, but torch {torch.__version__} cannot use them: {mend}"
@@ -94,6 +103,32 @@ def _sum_ranks(_: None, world: World) -> Iterator[Line]:
     if (values != world.size * (world.size + 1) / 2).any():
         raise UserError("an all-reduce gave the wrong sum")
     yield {"ranks": world.size, "backend": str(dist.get_backend())}
+
+
+def _training(devices: int, on_gpu: bool) -> Iterator[Finding]:
+    """The default job on one device, and then on all."""
+    if is_rank():
+        yield Finding("training", "note", "it is not tried under torchrun: run `embryo-dist doctor` itself")
+        return
+    (backbone, size), ranks, single = workload(on_gpu), count_ranks(devices), None
+    with tempfile.TemporaryDirectory() as scratch:
+        shards = make_shards(Path(scratch), ranks, size)
+        for count in sorted({1, ranks}):
+            where = counted(count, "GPU" if on_gpu else "CPU rank")
+            try:
+                with waiting(f"training on {where}"):
+                    out = Path(scratch, f"on-{count}")
+                    found = rehearse(shards, backbone, out, min(count, devices), all_nodes=count > 1)
+            except UserError as error:
+                yield Finding("training", "FAIL", f"on {where}: {str(error).rstrip('.')}")
+                return
+            for check in found.self_checks:
+                yield Finding("self-check", "note" if FALLS_BACK in check else "ok", f"on {where}, {check}")
+            if speed := found.views_per_second:
+                gain = f", {speed / single:.1f} times one" if single else ""
+                what = f"{backbone} at {size} px, synthetic images"
+                yield Finding("training", "ok", f"{speed:,.0f} views a second on {where}{gain} ({what})")
+                single = speed
 
 
 def _shared_memory(gpus: int) -> Finding:

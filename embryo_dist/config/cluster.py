@@ -100,4 +100,4 @@ class SubmitConfig(Profile):
 @record
 class DoctorConfig:
     devices: PositiveInt | None = None
-    """Ranks to test a collective among. Default: one for each visible GPU, or two on CPU."""
+    """Ranks to test a collective and a training on. Default: one for each visible GPU, or two on CPU."""

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -23,13 +24,18 @@ def test_a_working_node_passes_after_a_real_collective(monkeypatch, tmp_path, ca
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
-    found = {finding.subject: finding for finding in doctor(DoctorConfig(devices=2))}
+    findings = doctor(DoctorConfig(devices=2))
+    found = {finding.subject: finding for finding in findings}
     assert found["collective"].detail == "all-reduce over gloo, world size 2"
     assert (found["compiler"].verdict, found["Slurm"].verdict, found["W&B"].verdict) == ("note", "note", "ok")
     assert "install g++" in found["compiler"].detail
+    trained = [finding.detail for finding in findings if finding.subject == "training"]
+    assert len(trained) == 2
+    assert re.match(r"[1-9][\d,]* views a second on 1 CPU rank \(", trained[0])
+    assert re.match(r"[1-9][\d,]* views a second on 2 CPU ranks, [\d.]+ times one", trained[1])
     printed = capfd.readouterr()
     verdicts = [line.split()[0] for line in printed.out.splitlines() if line != "starting 2 ranks"]
-    assert (verdicts, printed.err) == ([finding.verdict for finding in found.values()], "")
+    assert (verdicts, printed.err) == ([finding.verdict for finding in findings], "")
     assert "0" * 40 not in printed.out
     assert not list(tmp_path.glob("bin/*.ran"))  # It would have asked DNS for a controller.
 
@@ -44,3 +50,10 @@ def test_a_broken_network_fails_with_its_mend(monkeypatch, capfd):
     (line,) = (line for line in printed.splitlines() if line.startswith("FAIL"))
     assert "nowhere0" in line
     assert "GLOO_SOCKET_IFNAME" in line
+
+
+def test_a_training_that_fails_is_a_failure_with_its_cause(monkeypatch, capfd):
+    monkeypatch.setattr("embryo_dist.cluster.doctor.workload", lambda _: ("inception_v3", 16))
+    with pytest.raises(UserError, match="mended: training"):
+        doctor(DoctorConfig(devices=1))
+    assert "FAIL  training       on 1 CPU rank: inception_v3 does not run on 16 px" in capfd.readouterr().out
