@@ -8,7 +8,6 @@ from typing import Any
 from embryo_dist.config.schema import read_yaml
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
-from embryo_dist.outputs import RUN, check_output
 from embryo_dist.tables import read_table
 
 
@@ -28,6 +27,11 @@ class Run:
     def patients_file(self) -> Path:
         """Whom the model has seen, through `--init` too: `patient`, and `split` (train or val)."""
         return self.folder / "patients.csv"
+
+    @property
+    def images_file(self) -> Path:
+        """The hashes of the images of those patients, and of the test patients."""
+        return self.folder / "images.csv"
 
     @property
     def fingerprint_file(self) -> Path:
@@ -60,8 +64,9 @@ class Run:
         """Written last: a run that has it is done."""
         return self.folder / "results.json"
 
-    def check_free(self) -> None:
-        check_output(RUN, self.folder)
+    def is_on(self, fingerprint: str) -> bool:
+        """Whether the run is on the shards that have this fingerprint."""
+        return self.fingerprint_file.read_text().strip() == fingerprint
 
     def config(self) -> TrainConfig:
         return TrainConfig(**read_yaml(self.config_file))
@@ -78,11 +83,28 @@ class Run:
         return set(read_table(self.patients_file)["patient"])
 
 
-def finished_run(folder: Path) -> Run:
-    run = Run(folder)
-    if folder.is_file():
-        raise UserError(f"{folder} is a file: name its run's folder, the --out of a `train`.")
-    if not run.model_file.is_file():
+@dataclass(frozen=True)
+class ModelSource:
+    """A model's file, with the run that made it if that is at hand."""
+
+    file: Path
+    run: Run | None
+
+    @property
+    def path(self) -> Path:
+        return self.run.folder if self.run else self.file
+
+    def run_on(self, fingerprint: str) -> Run | None:
+        """The run, if it trained on the shards that have this fingerprint."""
+        return self.run if self.run and self.run.is_on(fingerprint) else None
+
+
+def find_model(path: Path) -> ModelSource:
+    """The model of a run folder or a file. A file that lies in its run is not parted from it."""
+    run = Run(path.parent if path.is_file() else path)
+    file = path if path.is_file() else run.model_file
+    if not file.is_file():
         mend = "run its `train` command again" if run.config_file.is_file() else "name the --out of a `train`"
-        raise UserError(f"{folder} holds no {run.model_file.name}: {mend}.")
-    return run
+        raise UserError(f"{path} holds no {file.name}: {mend}.")
+    whole = file == run.model_file and run.config_file.is_file() and run.fingerprint_file.is_file()
+    return ModelSource(file, run if whole else None)

@@ -11,7 +11,7 @@ from embryo_dist.config.commands import parse
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import ManyRuns, StudyConfig, SweepConfig
 from embryo_dist.errors import UserError
-from embryo_dist.runs import finished_run
+from embryo_dist.runs import find_model
 from embryo_dist.terminal import say
 
 SEVERAL_NODES = ("train", "sweep", "study", "doctor")
@@ -88,7 +88,7 @@ def _check_inputs(options: Any) -> None:
     for path in filter(None, [*values.get("runs", ()), *map(values.get, ["run", "images", "labels"])]):
         path.stat()
     for folder in filter(Path.is_dir, values.get("runs", ())):
-        finished_run(folder)
+        find_model(folder)
     for location in filter(None, map(values.get, ["data", "shards"])):
         from embryo_dist.shards.reading import open_shards
 

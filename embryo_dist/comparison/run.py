@@ -20,7 +20,7 @@ from embryo_dist.evaluation.checks import shards_for
 from embryo_dist.files import write_text
 from embryo_dist.models.saved import load_model
 from embryo_dist.outputs import COMPARISON, claimed
-from embryo_dist.runs import Run, finished_run
+from embryo_dist.runs import ModelSource, find_model
 from embryo_dist.shards.reading import Shards
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
@@ -34,7 +34,7 @@ class Comparison:
 
 
 def compare(config: CompareConfig) -> Comparison:
-    runs = [finished_run(folder) for folder in config.runs]
+    runs = [find_model(path) for path in config.runs]
     shards = shards_for(runs[0], config.data)
     record, record_file = _record(config, runs, shards), config.out / "config.yaml"
     page = config.out / "report.html"
@@ -49,11 +49,11 @@ def compare(config: CompareConfig) -> Comparison:
     return Comparison(next(tables), next(tables), page)
 
 
-def _compare(config: CompareConfig, runs: Sequence[Run], shards: Shards, page: Path) -> None:
-    models = [load_model(run.model_file) for run in runs]
+def _compare(config: CompareConfig, runs: Sequence[ModelSource], shards: Shards, page: Path) -> None:
+    models = [load_model(run.file) for run in runs]
     cards = [model.card for model in models]
     selection = select(runs, cards, shards, config)
-    say(f"A is {runs[0].folder}, and B is {runs[1].folder}.")
+    say(f"A is {runs[0].path}, and B is {runs[1].path}.")
     for note in selection.notes:
         say(note)
     grid = perturbations(shards.manifest.preprocessing, config.texture_window)
@@ -71,9 +71,9 @@ def _compare(config: CompareConfig, runs: Sequence[Run], shards: Shards, page: P
         say(sentence)
 
 
-def _record(config: CompareConfig, runs: Sequence[Run], shards: Shards) -> str:
+def _record(config: CompareConfig, runs: Sequence[ModelSource], shards: Shards) -> str:
     """config.yaml, written last. Its digest tells a run that was trained again in the same folder."""
     digest = hashlib.sha256(shards.fingerprint.encode())
     for run in runs:
-        digest.update(run.model_file.read_bytes())
+        digest.update(run.file.read_bytes())
     return f"# Shards and models: {digest.hexdigest()}\n{to_yaml(config)}"

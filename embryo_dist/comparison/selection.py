@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from embryo_dist.config.comparison import CompareConfig
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.checks import are_seen, check_own_images, matching_time, own_images
+from embryo_dist.evaluation.blind import TEST, VAL, find_overlap
+from embryo_dist.evaluation.checks import matching_time
+from embryo_dist.evaluation.seen import read_record
 from embryo_dist.models.saved import Card
-from embryo_dist.runs import Run
+from embryo_dist.runs import ModelSource
 from embryo_dist.shards.reading import Shards
-from embryo_dist.tables import read_table
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Selection:
     notes: list[str]
 
 
-def select(runs: Sequence[Run], cards: Sequence[Card], shards: Shards, config: CompareConfig) -> Selection:
+def select(
+    runs: Sequence[ModelSource], cards: Sequence[Card], shards: Shards, config: CompareConfig
+) -> Selection:
     _check_one_task(runs, cards)
     (hpi, a_notes), (_, b_notes) = (matching_time(card, shards) for card in cards)
     notes = list(dict.fromkeys([*a_notes, *b_notes]))
@@ -32,15 +35,11 @@ def select(runs: Sequence[Run], cards: Sequence[Card], shards: Shards, config: C
     offered = len(samples)
 
     for run in runs:
-        at_home = run.fingerprint_file.read_text().strip() == shards.fingerprint
-        if config.unrelated_ids and not at_home and own_images(run, shards).empty:
-            continue
-        check_own_images(run, shards, unrelated_ids=False)
-        known = read_table(run.patients_file)
-        trained = are_seen(set(known["patient"][known["split"] == "train"]), samples["patient"])
+        overlap = find_overlap(read_record(run.path, shards), shards, config.splits, config.unrelated_ids)
+        notes += [note for note in overlap.notes if note not in notes]
         # Validation patients may be compared on as what they are, and never pass for test patients.
-        steered = are_seen(set(known["patient"]), samples["patient"]) & (samples["split"] == "test")
-        samples = samples[~(trained | steered)]
+        serves = np.where(samples["split"] == "test", TEST, VAL)
+        samples = samples[np.minimum(overlap.proven, overlap.by_id)[samples.index] >= serves]
     seen = f"{offered - len(samples)} of the {offered} images"
     if len(samples) < 2:
         why = f"a model has seen the patients of {seen}" if len(samples) < offered else f"there are {offered}"
@@ -58,12 +57,12 @@ def select(runs: Sequence[Run], cards: Sequence[Card], shards: Shards, config: C
     return Selection(turn.index.to_numpy()[: config.samples], notes)
 
 
-def _check_one_task(runs: Sequence[Run], cards: Sequence[Card]) -> None:
+def _check_one_task(runs: Sequence[ModelSource], cards: Sequence[Card]) -> None:
     for run, card in zip(runs, cards, strict=True):
         if not card.classes:
             raise UserError(
-                f"{run.folder} was trained without labels and predicts nothing: give it a classifier with "
-                f"`train --init {run.folder} --unfreeze 0` on labelled shards, and compare that run."
+                f"{run.path} was trained without labels and predicts nothing: give it a classifier with "
+                f"`train --init {run.path} --unfreeze 0` on labelled shards, and compare that run."
             )
     a, b = (
         f"{card.task} ({', '.join(sorted(card.classes))})"

@@ -11,7 +11,7 @@ from embryo_dist.errors import UserError
 @record
 class CompareConfig:
     runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL]
-    """Two finished runs of one task: A, then B."""
+    """Two finished runs, or model files, of one task: A, then B."""
     out: AbsolutePath
     """The folder for the tables and the page."""
     data: Location | None = None

@@ -23,13 +23,13 @@ class ReportOptions:
 @record
 class EvaluateConfig(ReportOptions):
     runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL] = ()
-    """Finished runs. Several, of one task, are shown side by side."""
+    """Finished runs, or model files. Several, of one task, are shown side by side."""
     data: Location | None = None
     """The shards to report on. Default: those that the first run trained on."""
     split: Literal["auto", "test", "all"] = "auto"
-    """Which embryos to report on. `auto` is all of them if no run has seen any of their patients."""
+    """Which embryos to report on. `auto` is all of them, in shards that are new to the models."""
     out: AbsolutePath | None = None
-    """Where to write. Default: the run itself on its own shards, else a folder in its evaluations/."""
+    """Where to write. Default: the run itself on its own shards, else in evaluations/ beside the model."""
 
     def __post_init__(self) -> None:
         _check_runs(self.runs)

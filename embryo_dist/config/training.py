@@ -24,7 +24,8 @@ class Recipe:
     task: str | None = None
     """The label column to learn. Default: the only one, or `viability`."""
     positive: Annotated[str | None, BeforeValidator(_word)] = None
-    """The class whose probability is the score. Default: the favourable word (viable, good, high, 1)."""
+    """The class whose probability is the score.
+    Default: the best, if its spelling shows it (viable, A, KID+)."""
     hpi: float | None = None
     """Which of the shards' times to learn from. Default: the latest."""
     method: Literal["supcon", "ce", "simclr"] = "supcon"
@@ -35,7 +36,7 @@ class Recipe:
     pretrained: bool = True
     """Start from the backbone's published weights, not random ones. CBR networks have none."""
     init: AbsolutePath | None = None
-    """Start from the encoder of this finished run."""
+    """Start from the encoder of this finished run, or model file."""
     head: Literal["mlp", "kmeans", "rff"] = "mlp"
     """The projection head of the contrastive methods."""
     temperature: PositiveFloat = 0.1

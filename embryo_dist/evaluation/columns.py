@@ -5,11 +5,14 @@ import pandas as pd
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
+from embryo_dist.evaluation.scores import IDENTIFIERS
 from embryo_dist.shards.grades import merits
 from embryo_dist.shards.manifest import TRAILING_COLUMNS
 
 MOST_GROUPS = 100
 MOST_UNBANDED = 8
+LEAST_ID = 10_000
+"""A column of smaller numbers is a measurement, even if no two patients share one."""
 BLANK = "(blank)"
 
 
@@ -24,7 +27,10 @@ def groups(samples: pd.DataFrame, name: str) -> pd.Series:
     """Each sample's group, as an ordered category. A measurement, such as an age, is cut at its quartiles."""
     cells = column(samples, name)
     numbers = _numbers(cells)
-    if numbers is not None and numbers.nunique() > MOST_UNBANDED and not _are_codes(cells):
+    if _are_ids(samples, cells, numbers):  # Numbered, as the groups' names go into results.json.
+        numbers = pd.Series(cells.where(cells != "").factorize()[0] + 1, cells.index)
+        cells = numbers.map("no. {}".format).where(cells != "", "").rename(cells.name)
+    elif numbers is not None and numbers.nunique() > MOST_UNBANDED and not _are_codes(cells):
         bands = numbers.groupby(pd.qcut(numbers, 4, labels=False, duplicates="drop"))
         lows, highs = bands.transform("min"), bands.transform("max")
         cells = (lows.map("{:g}".format) + " to " + highs.map("{:g}".format)).where(numbers.notna(), "")
@@ -68,6 +74,15 @@ def _numbers(cells: pd.Series) -> pd.Series | None:
     """The cells as numbers, if all but the blanks are."""
     numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
     return numbers if np.isfinite(numbers[cells != ""]).all() else None
+
+
+def _are_ids(samples: pd.DataFrame, cells: pd.Series, numbers: pd.Series | None) -> bool:
+    """Whether the column is one of ids: by its name, or as no two patients share one of its words."""
+    if cells.name in IDENTIFIERS:
+        return True
+    if "patient" not in samples or (numbers is not None and not (numbers.dropna() >= LEAST_ID).all()):
+        return False
+    return bool((samples["patient"][cells != ""].groupby(cells).nunique() == 1).all())
 
 
 def _are_codes(cells: pd.Series) -> bool:

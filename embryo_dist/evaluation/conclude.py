@@ -13,7 +13,7 @@ from embryo_dist.evaluation.outliers import summarise
 from embryo_dist.evaluation.report import PageNotDrawn, write_report
 from embryo_dist.evaluation.scores import Indices, score_rows
 from embryo_dist.models.saved import Model, save_model
-from embryo_dist.runs import Run
+from embryo_dist.runs import ModelSource, Run
 from embryo_dist.shards.task import Task
 from embryo_dist.terminal import say
 
@@ -25,6 +25,7 @@ def conclude(
     rows: dict[str, Indices],
     features: dict[str, Tensor],
     options: ReportOptions,
+    notes: tuple[str, ...] = (),
 ) -> None:
     """Finish `run`, whose classifier is class-balanced. `rows` and `features` have every split."""
     model.eval()
@@ -32,7 +33,10 @@ def conclude(
     model.summary = summarise(task.shards, rows, features)
     save_model(model, run.model_file)
     val, test = (score_rows(model, task, rows[split], features[split]) for split in ("val", "test"))
-    evidence = Evidence(run, model, task, test, features["test"], val, calibration, _versions())
+    source = ModelSource(run.model_file, run)
+    evidence = Evidence(
+        source, model, task, test, features["test"], val, calibration, _versions(), "test", notes
+    )
     try:
         write_report(evidence, options, run.folder)
     except PageNotDrawn as error:

@@ -11,13 +11,13 @@ from embryo_dist.errors import UserError
 from embryo_dist.evaluation.checks import labelled_task
 from embryo_dist.evaluation.scores import Floats, score_columns
 from embryo_dist.models.saved import Card, Model, load_model
-from embryo_dist.runs import finished_run
+from embryo_dist.runs import find_model
 from embryo_dist.shards.grades import best_class
 
 
 def open_model(path: Path) -> Model:
     """A model that gives scores, from its run folder or its own file."""
-    model = load_model(path if path.is_file() else finished_run(path).model_file)
+    model = load_model(find_model(path).file)
     labelled_task(model.card)
     return model
 

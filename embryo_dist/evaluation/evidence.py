@@ -1,26 +1,23 @@
-"""What a report is made from, and how to get it again from a finished run."""
+"""What a report is made from, and how to get it again from a finished model."""
 
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from embryo_dist.distributed.world import alone
-from embryo_dist.evaluation.checks import matching_task
 from embryo_dist.evaluation.features import features
 from embryo_dist.evaluation.outliers import excess
-from embryo_dist.evaluation.scores import Indices, Scores, read_scores, score_rows
+from embryo_dist.evaluation.scores import Scores, read_scores, score_rows
+from embryo_dist.evaluation.selection import Selection
 from embryo_dist.models.saved import Model, load_model
-from embryo_dist.runs import Run
-from embryo_dist.shards.manifest import SPLITS
-from embryo_dist.shards.reading import Shards
-from embryo_dist.shards.task import Task, refolded
+from embryo_dist.runs import ModelSource
+from embryo_dist.shards.task import Task
 
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    run: Run
+    source: ModelSource
     model: Model
     task: Task
     test: Scores
@@ -44,27 +41,19 @@ class Evidence:
         return {"embryos": count, "share": count / len(rows) if len(rows) else None}
 
 
-def gather_evidence(run: Run, shards: Shards, split: str = "test") -> Evidence:
-    """Score a `split` of any shards with a finished run. The caller sees to it that the split is blind."""
-    world, earlier = alone(), run.results()
-    model = load_model(run.model_file).to(world.device)
-    task, notes = matching_task(model.card, shards)
-    rows = tested_rows(task, split)
-    found = features(model.encoder, shards.read, rows, world, symmetric=True)
-    test = score_rows(model, task, rows, found)
-    val = None
-    if trained_on(run, shards):
-        val, trained = read_scores(run, "val"), run.config()
-        task = refolded(task, trained.folds, trained.fold) if trained.folds else task
+def gather_evidence(selection: Selection) -> Evidence:
+    source, task, world = selection.source, selection.task, alone()
+    model, rows = load_model(source.file).to(world.device), task.rows(selection.split)
+    found = features(model.encoder, task.shards.read, rows, world, symmetric=True)
+    test, val = score_rows(model, task, rows, found), None
+    if home := source.run_on(task.shards.fingerprint):
+        val = read_scores(home, "val")
+        val = val.take(val.samples["embryo"].isin(task.shards.samples["embryo"][task.rows("val")]).to_numpy())
+    if source.run:
+        calibration, versions = (source.run.results()[key] for key in ("calibration", "trained_with"))
+    else:
+        reason = None if model.card.calibrated else "the model had too little validation data"
+        calibration, versions = {"fitted": model.card.calibrated, "temperature": None, "reason": reason}, {}
     return Evidence(
-        run, model, task, test, found, val, earlier["calibration"], earlier["trained_with"], split, notes
+        source, model, task, test, found, val, calibration, versions, selection.split, selection.notes
     )
-
-
-def trained_on(run: Run, shards: Shards) -> bool:
-    return bool(run.results()["shards"] == shards.fingerprint)
-
-
-def tested_rows(task: Task, split: str) -> Indices:
-    splits = SPLITS if split == "all" else (split,)
-    return np.sort(np.concatenate([task.rows(name) for name in splits]))

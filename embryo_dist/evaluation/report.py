@@ -9,6 +9,7 @@ from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.config.schema import to_values
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation import figures
+from embryo_dist.evaluation.blind import UNCHECKED
 from embryo_dist.evaluation.evidence import Evidence
 from embryo_dist.evaluation.metrics import TITLES, measure
 from embryo_dist.evaluation.outliers import no_limits
@@ -32,7 +33,7 @@ def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[
     say("writing the report")
     splits = {"test": test} if evidence.val is None else {"val": evidence.val, "test": test}
     results: dict[str, Any] = {
-        **subject([evidence.run], card, task.shards, evidence.split, evidence.notes),
+        **subject([evidence.source], card, task.shards, evidence.split, evidence.notes),
         "hpi": task.hpi,
         "threshold": card.threshold if len(card.classes) == 2 else None,
         "calibration": evidence.calibration,
@@ -64,7 +65,7 @@ def write_report(evidence: Evidence, options: ReportOptions, out: Path) -> dict[
 
 
 def _draw(evidence: Evidence, results: dict[str, Any], page: Path) -> None:
-    run, model, test, shards = evidence.run, evidence.model, evidence.test, evidence.task.shards
+    run, model, test, shards = evidence.source.run, evidence.model, evidence.test, evidence.task.shards
     card = model.card
     write_page(
         TEMPLATES / "report.html",
@@ -74,16 +75,17 @@ def _draw(evidence: Evidence, results: dict[str, Any], page: Path) -> None:
         notes=evidence.notes,
         titles=TITLES,
         outliers=_about_outliers(results, model),
-        name=run.folder.name,
+        name=evidence.source.path.name,
         card=card,
         input=framing(card.preprocessing, card.hpi),
-        config=to_values(run.config()),
+        config=run and to_values(run.config()),
+        unchecked=UNCHECKED in evidence.notes,
         held_out=shards.manifest.test_where or shards.manifest.test_after,
         location=shards.location,
         roc=figures.roc({card.classes[-1]: test}),
         reliability=figures.reliability([results["test"]["reliability"]], card.classes[-1]),
         tsne=figures.tsne(test, evidence.features),
-        curves=figures.training_curves(run.metrics() if run.metrics_file.is_file() else []),
+        curves=figures.training_curves(run.metrics() if run and run.metrics_file.is_file() else []),
         right=figures.gallery(model, shards, test, right=True),
         wrong=figures.gallery(model, shards, test, right=False),
     )

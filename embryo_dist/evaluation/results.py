@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.evaluation.blind import SEEN
 from embryo_dist.evaluation.bootstrap import (
     Estimate,
     estimate,
@@ -19,14 +20,13 @@ from embryo_dist.evaluation.bootstrap import (
     tabulate,
 )
 from embryo_dist.evaluation.columns import column, grades, groups
-from embryo_dist.evaluation.evidence import tested_rows
 from embryo_dist.evaluation.metrics import TITLES, baseline, measure, weighted_auc
 from embryo_dist.evaluation.ranking import NO_CHOICE, choice_draws, choices, ranking
 from embryo_dist.evaluation.scores import Floats, Scores
 from embryo_dist.evaluation.words import cohort, sample_noun
 from embryo_dist.files import write_text
 from embryo_dist.models.saved import Card
-from embryo_dist.runs import Run
+from embryo_dist.runs import ModelSource, Run
 from embryo_dist.shards.manifest import SPLITS, Manifest
 from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.task import Task
@@ -34,14 +34,14 @@ from embryo_dist.terminal import say
 
 
 def subject(
-    runs: Sequence[Run], card: Card, shards: Shards, split: str, notes: Sequence[str]
+    sources: Sequence[ModelSource], card: Card, shards: Shards, split: str, notes: Sequence[str]
 ) -> dict[str, Any]:
     """What the figures are of."""
     return {
         "task": card.task,
         "classes": list(card.classes),
         "positive": card.classes[-1],
-        "runs": [str(run.folder) for run in runs],
+        "runs": [str(source.path) for source in sources],
         "shards": shards.fingerprint,
         "group_by": shards.manifest.group_by,
         "synthetic": shards.manifest.synthetic,
@@ -149,14 +149,14 @@ def sizes(task: Task, split: str) -> dict[str, dict[str, Any]]:
     """The patients and the labels of each split, or of them all together if all are tested."""
     found = {}
     for name in ("all",) if split == "all" else SPLITS:
-        samples = task.shards.samples.iloc[tested_rows(task, name)]
+        samples = task.shards.samples.iloc[task.rows(name)]
         counts = {label: int((samples[task.column] == label).sum()) for label in task.classes}
         found[name] = {"patients": samples["patient"].nunique(), "counts": counts}
     return found
 
 
 def left_out(task: Task) -> dict[str, Any]:
-    """Who is in the shards without this task's label, and whom the build rejected, by class."""
+    """Who is in the shards without this task's label, whom a model has seen, and whom the build rejected."""
     samples, rejected = task.shards.samples, task.shards.rejected()
     if task.hpi is not None:
         samples = samples[samples["hpi"] == task.hpi]
@@ -164,9 +164,11 @@ def left_out(task: Task) -> dict[str, Any]:
         rejected = rejected[times.isna() | (times == task.hpi)]
     labels = rejected.drop_duplicates("embryo").reindex(columns=[task.column], fill_value="")[task.column]
     unlabelled = samples["split"][samples[task.column] == ""]
+    seen = samples[task.column][samples["split"] == SEEN]
     return {
         "unlabelled": {split: int((unlabelled == split).sum()) for split in SPLITS},
         "kept": {name: int((samples[task.column] == name).sum()) for name in task.classes},
+        "seen": {name: int((seen == name).sum()) for name in task.classes},
         "rejected": {name: int((labels == name).sum()) for name in task.classes},
         "rejected_unlabelled": int((~labels.isin(task.classes)).sum()),
     }

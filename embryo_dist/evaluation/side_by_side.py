@@ -11,13 +11,14 @@ import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.evaluation import figures
-from embryo_dist.evaluation.checks import matching_task
-from embryo_dist.evaluation.evidence import gather_evidence, trained_on
+from embryo_dist.evaluation.blind import UNCHECKED
+from embryo_dist.evaluation.evidence import gather_evidence
 from embryo_dist.evaluation.metrics import TITLES, difference
 from embryo_dist.evaluation.page import TEMPLATES, write_page
 from embryo_dist.evaluation.ranking import agreement
 from embryo_dist.evaluation.results import assess, say_figures, subject, write_results
 from embryo_dist.evaluation.scores import Scores, read_scores
+from embryo_dist.evaluation.selection import Selection
 from embryo_dist.evaluation.words import sample_noun
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards
@@ -29,12 +30,17 @@ MOST_ALL_PAIRED = 5
 
 
 def write_side_by_side(
-    runs: list[Run], shards: Shards, split: str, notes: tuple[str, ...], options: ReportOptions, out: Path
+    selections: list[Selection], shards: Shards, options: ReportOptions, out: Path
 ) -> dict[str, Any]:
-    names = short_names([run.folder for run in runs])
-    each = dict(zip(names, (_scores(run, shards, split) for run in runs), strict=True))
-    for name, scores in each.items():
-        notes += tuple(f"{name}: {note}" for note in matching_task(scores.card, shards)[1])
+    sources, split = [selection.source for selection in selections], selections[0].split
+    names = short_names([source.path for source in sources])
+    notes = tuple(note for note in selections[0].notes if all(note in other.notes for other in selections))
+    each, outliers = {}, {}
+    for name, selection in zip(names, selections, strict=True):
+        each[name], outliers[name] = _scores(selection)
+        notes += tuple(f"{name}: {note}" for note in selection.notes if note not in notes)
+        if outliers[name] and outliers[name]["embryos"]:
+            notes += (f"{name}: {outliers[name]['share']:.1%} of the test is unlike its training images.",)
     # Models of different days may each lack some embryos.
     embryos = [pd.Index(scores.samples["embryo"]) for scores in each.values()]
     shared = sorted(set.intersection(*map(set, embryos)))
@@ -46,9 +52,10 @@ def write_side_by_side(
     pairs = list(itertools.combinations(names, 2))[: len(names) - 1 if len(names) > MOST_ALL_PAIRED else None]
     card = each[names[0]].card
     results: dict[str, Any] = {
-        **subject(runs, card, shards, split, notes),
+        **subject(sources, card, shards, split, notes),
         "test": {name: assess(scores, shards.samples, options) for name, scores in each.items()},
         "differences": {f"{b} minus {a}": difference(each[b], each[a]) for a, b in pairs},
+        "outliers": outliers,
         "agreement": agreement(list(each.values())),
     }
     there = Run(out)
@@ -62,6 +69,7 @@ def write_side_by_side(
         results=results,
         notes=notes,
         titles=TITLES,
+        unchecked=any(UNCHECKED in selection.notes for selection in selections),
         cards={name: scores.card for name, scores in each.items()},
         aggregates={name: found["aggregate"] for name, found in results["test"].items()},
         location=shards.location,
@@ -86,10 +94,13 @@ def short_names(folders: Sequence[Path]) -> list[str]:
     return [str(folder.relative_to(os.path.commonpath(folders))) for folder in folders]
 
 
-def _scores(run: Run, shards: Shards, split: str) -> Scores:
-    if not trained_on(run, shards):
-        return gather_evidence(run, shards, split).test
-    saved = read_scores(run, "test")
-    samples = shards.samples.iloc[matching_task(saved.card, shards)[0].rows("test")]
+def _scores(selection: Selection) -> tuple[Scores, Any]:
+    """A model's scores and its count of outliers. A run has kept those of its own shards."""
+    task = selection.task
+    if not (home := selection.source.run_on(task.shards.fingerprint)):
+        evidence = gather_evidence(selection)
+        return evidence.test, evidence.outliers()
+    saved, samples = read_scores(home, "test"), task.shards.samples.iloc[task.rows("test")]
     rows = pd.Index(samples["embryo"]).get_indexer(saved.samples["embryo"])
-    return replace(saved, samples=samples.iloc[rows])
+    scores = replace(saved.take(rows >= 0), samples=samples.iloc[rows[rows >= 0]])
+    return scores, home.results().get("outliers")

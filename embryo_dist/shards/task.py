@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
 from embryo_dist.shards.grades import best_class
+from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.splitting import assign_folds, link_patients
 
@@ -21,9 +22,9 @@ class Task:
     """The positive class is the last."""
 
     def rows(self, split: str) -> NDArray[np.int64]:
-        """The rows of `shards.samples` in `split` that have this time and a label."""
+        """The rows of `shards.samples` in `split`, or in `all` three, that have this time and a label."""
         samples = self.shards.samples
-        wanted = (samples["split"] == split) & (samples[self.column] != "")
+        wanted = samples["split"].isin(SPLITS if split == "all" else [split]) & (samples[self.column] != "")
         return np.flatnonzero(wanted if self.hpi is None else wanted & (samples["hpi"] == self.hpi))
 
     def labels(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -39,7 +40,7 @@ class Task:
 
 def choose_task(shards: Shards, column: str | None, hpi: float | None, positive: str | None) -> Task:
     """The task that a user's words mean; what they leave open is taken from the shards."""
-    column = _choose_column(shards, column)
+    column = choose_column(shards, column)
     unordered = Task(shards, column, choose_time(shards, hpi), ())
     names = sorted(set(shards.samples[column].iloc[unordered.rows("train")]))
     if len(names) < 2:
@@ -63,7 +64,7 @@ def choose_time(shards: Shards, hpi: float | None) -> float | None:
     return hpi
 
 
-def _choose_column(shards: Shards, column: str | None) -> str:
+def choose_column(shards: Shards, column: str | None) -> str:
     columns = list(shards.manifest.labels)
     if not columns:
         raise UserError("These shards have no labels: build them with --labels, or use --method simclr.")

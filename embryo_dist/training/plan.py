@@ -13,13 +13,16 @@ from embryo_dist.config.schema import flag
 from embryo_dist.config.training import Recipe, TrainConfig
 from embryo_dist.distributed.launch import count_ranks
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.checks import check_blind, check_own_images, check_report_options
+from embryo_dist.evaluation.blind import blind, find_overlap
+from embryo_dist.evaluation.checks import check_report_options
+from embryo_dist.evaluation.seen import patient_list, read_record, record_of
 from embryo_dist.models import pretrained
 from embryo_dist.models.dry_run import dry_run
 from embryo_dist.models.saved import Card, load_card
-from embryo_dist.runs import Run, finished_run
+from embryo_dist.outputs import RUN, check_output
+from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.reading import Shards, open_shards
-from embryo_dist.shards.task import Task, choose_task, refolded
+from embryo_dist.shards.task import Task, choose_column, choose_task, refolded
 from embryo_dist.tables import read_table
 from embryo_dist.training.defaults import with_defaults
 from embryo_dist.training.store import Rows
@@ -39,11 +42,18 @@ class Plan:
     """The backbone's published weights, if the encoder starts from them."""
     unused: frozenset[str]
     """The encoder's parameters on which its features do not depend."""
-    patients: pd.DataFrame
+    record: pd.DataFrame
+    """What the model will have seen, through `--init` too."""
+    notes: tuple[str, ...]
+    """Who is left out as already seen, and what could not be checked."""
     batch_size: int
     epochs: int
     lr: float
     patience: int
+
+    @property
+    def patients(self) -> pd.DataFrame:
+        return patient_list(self.record)
 
     @property
     def card(self) -> Card:
@@ -61,8 +71,9 @@ class Plan:
 def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     """Check `config` for a job of so many `ranks` (default: this machine's), and fetch its weights."""
     ranks, run = ranks or count_ranks(config.devices), Run(config.out)
-    run.check_free()
-    shards, task = _data(config)
+    check_output(RUN, run.folder, [config.data])
+    stored = run.config() if run.config_file.exists() else None
+    shards, task = _data(config, stored)
     rows = (
         np.flatnonzero(shards.samples["split"] == "train")
         if config.method == "simclr" or not task
@@ -73,7 +84,6 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     _check_options(config, shards)
     backbone, weights, unused = _backbone(config, shards)
 
-    stored = run.config() if run.config_file.exists() else None
     config = with_defaults(
         config, stored, ranks=ranks, samples=len(rows), pretrained=bool(weights or config.init)
     )
@@ -85,17 +95,20 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     config = dataclasses.replace(config, backbone=named)
     if task:
         config = dataclasses.replace(config, task=task.column, hpi=task.hpi, positive=task.classes[-1])
-    patients = _patients(config, shards, task, rows)
-    job = Plan(config, shards, task, rows, backbone, weights, unused, patients, *resolved)
+    task, record, notes = _blinded(config, shards, task, rows)
+    job = Plan(config, shards, task, rows, backbone, weights, unused, record, notes, *resolved)
     check_unchanged(job)
     return job
 
 
-def _data(config: TrainConfig) -> tuple[Shards, Task | None]:
+def _data(config: TrainConfig, stored: TrainConfig | None) -> tuple[Shards, Task | None]:
     shards = open_shards(config.data)
     if config.method == "simclr" and not shards.manifest.labels and not config.task and not config.folds:
         return shards, None
-    task = choose_task(shards, config.task, config.hpi, config.positive)
+    positive = config.positive
+    if stored and not positive and stored.task == choose_column(shards, config.task):
+        positive = stored.positive  # An earlier release may have chosen another.
+    task = choose_task(shards, config.task, config.hpi, positive)
     if config.folds:
         task = refolded(task, config.folds, config.fold)
     for split in ("val", "test"):
@@ -116,7 +129,7 @@ def _check_options(config: TrainConfig, shards: Shards) -> None:
 def _backbone(config: TrainConfig, shards: Shards) -> tuple[str, Path | None, frozenset[str]]:
     (size, _, channels), weights = shards.shape, None
     if config.init:
-        card = load_card(finished_run(config.init).model_file)
+        card = load_card(find_model(config.init).file)
         backbone = card.backbone
         if config.backbone not in (None, backbone):
             raise UserError(
@@ -135,17 +148,19 @@ def _backbone(config: TrainConfig, shards: Shards) -> tuple[str, Path | None, fr
     return backbone, weights, unused
 
 
-def _patients(config: TrainConfig, shards: Shards, task: Task | None, rows: Rows) -> pd.DataFrame:
-    seen = [shards.samples.iloc[rows]]
-    if task:
-        seen.append(shards.samples.iloc[task.rows("val")])
-    if config.init:
-        ancestor = Run(config.init)
-        seen.append(read_table(ancestor.patients_file))
-        if task:
-            check_blind(ancestor.patients(), task, config)
-            check_own_images(ancestor, shards, config.unrelated_ids)
-    return pd.concat([table[["patient", "split"]] for table in seen]).drop_duplicates()
+def _blinded(
+    config: TrainConfig, shards: Shards, task: Task | None, rows: Rows
+) -> tuple[Task | None, pd.DataFrame, tuple[str, ...]]:
+    """The task without those whom the ancestor has seen, the run's record, and its notes."""
+    records = [read_record(config.init, shards)] if config.init else []
+    notes: tuple[str, ...] = ()
+    if task and records:
+        overlap = find_overlap(records[0], shards, ("val", "test"), config.unrelated_ids)
+        task, of_test = blind(task, overlap, "test")
+        task, of_val = blind(task, overlap, "val")
+        notes = overlap.notes + of_val + of_test
+    used = np.r_[rows, task.rows("val"), task.rows("test")] if task else rows
+    return task, pd.concat([record_of(shards.samples.iloc[used], shards), *records], ignore_index=True), notes
 
 
 def check_unchanged(job: Plan) -> None:
@@ -160,10 +175,10 @@ def check_unchanged(job: Plan) -> None:
                 f"{run.folder} holds a run with {flag(name)} {getattr(earlier, name)}, not "
                 f"{getattr(config, name)}: repeat its options, or choose another --out."
             )
-    if run.fingerprint_file.read_text().strip() != job.shards.fingerprint:
+    if not run.is_on(job.shards.fingerprint):
         raise UserError(f"{run.folder} holds a run on other shards: name those, or choose another --out.")
-    planned = job.patients.values.tolist()
-    if run.patients_file.exists() and read_table(run.patients_file).values.tolist() != planned:
+    planned = sorted(job.patients.values.tolist())
+    if run.patients_file.exists() and sorted(read_table(run.patients_file).values.tolist()) != planned:
         raise UserError(
             f"{run.folder} holds a run on other patients, as its --init or its folds have changed: "
             "choose another --out."

@@ -14,10 +14,12 @@ from embryo_dist.distributed.world import World
 from embryo_dist.errors import Interrupted, UserError
 from embryo_dist.evaluation.calibration import enough_to_fit
 from embryo_dist.evaluation.features import features
-from embryo_dist.files import locked, write_text
+from embryo_dist.evaluation.seen import with_hashes
+from embryo_dist.files import write_text
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.saved import Model, load_model, save_model
-from embryo_dist.runs import Run
+from embryo_dist.outputs import RUN, claimed
+from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
@@ -51,7 +53,7 @@ def begun(job: Plan, world: World) -> Iterator[Probe]:
     config = job.config
     with ExitStack() as held:
         if world.leads:
-            held.enter_context(locked(config.out))
+            held.enter_context(claimed(RUN, config.out))
             check_unchanged(job)  # Another job may have had the folder since this one was planned.
             _record(job)
         world.barrier()  # No rank reads a checkpoint before the folder is ours.
@@ -82,9 +84,14 @@ def _record(job: Plan) -> None:
     run.metrics_file.touch()
 
 
+def _record_images(job: Plan) -> None:
+    """Last before the model: a sweep's trial, which saves none, reads no image for this."""
+    write_table(with_hashes(job.record, job.shards), Run(job.config.out).images_file)
+
+
 def _encoder(job: Plan) -> Encoder:
     if job.config.init:
-        return load_model(Run(job.config.init).model_file).encoder
+        return load_model(find_model(job.config.init).file).encoder
     size, _, channels = job.shards.shape
     return Encoder(job.backbone, channels, size, job.weights)
 
@@ -98,6 +105,8 @@ def _announce(job: Plan, store: Store, bf16: bool, world: World) -> None:
         say(f"positive class: {task.classes[-1]} (against {', '.join(task.classes[:-1])})")
         if not enough_to_fit(task.labels(task.rows("val")), len(task.classes)):
             say("validation has under ten of a class, so the last epoch is kept")
+    for note in job.notes:
+        say(note)
     start = "--init" if config.init else "pretrained weights" if job.weights else "random weights"
     say(
         f"{config.method} on {job.backbone} from {start}: batch size {job.batch_size}, lr {job.lr:g}, "
@@ -131,6 +140,7 @@ def _train_classifier(job: Plan, encoder: Encoder, store: Store, world: World) -
     model = Model(job.card, encoder).to(world.device)
     if not task:
         if world.leads:
+            _record_images(job)
             save_model(model, run.model_file)
             write_text(run.results_file, "{}\n")
         say("the shards have no labels, so there is no classifier: use this run as the --init of another")
@@ -148,4 +158,5 @@ def _train_classifier(job: Plan, encoder: Encoder, store: Store, world: World) -
         from embryo_dist.evaluation.conclude import conclude
 
         model.classifier.load_state_dict(fit_classifier(found["train"], task.labels(rows["train"])))
-        conclude(run, model, task, rows, found, job.config)
+        _record_images(job)
+        conclude(run, model, task, rows, found, job.config, job.notes)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import pandas as pd
@@ -12,8 +13,9 @@ from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import ManyRuns
 from embryo_dist.distributed.launch import on_leading_node
 from embryo_dist.errors import UserError
-from embryo_dist.files import locked
+from embryo_dist.outputs import Output, claimed
 from embryo_dist.runs import Run
+from embryo_dist.terminal import say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.tune import nodes
 from embryo_dist.tune.private_ray import this_machine
@@ -21,12 +23,10 @@ from embryo_dist.tune.trial import divide
 
 Options = TypeVar("Options", bound=ManyRuns)
 
-_HOLDERS = {"a run": "config.yaml", "a sweep": "sweep.json", "a study": "runs.csv", "shards": "manifest.json"}
-_RESULTS = ("report.html", "trials.csv", "best.yaml", "tables.csv")
-
 
 def conduct(
     config: Options,
+    output: Output,
     check: Callable[[Options], list[Plan]],
     work: Callable[[Options, list[Plan], list[socket.socket]], pd.DataFrame],
 ) -> pd.DataFrame:
@@ -38,7 +38,9 @@ def conduct(
         check_extra()
         _check_devices(config)
         plans = check(config)
-        with locked(config.out):
+        for note in notes_of(plans):
+            say(note)
+        with claimed(output, config.out):
             return work(config, plans, followers)
 
 
@@ -47,15 +49,18 @@ def check_extra() -> None:
         raise UserError("Sweeps and studies need Ray Tune and Optuna: install embryo-dist's `tune` extra.")
 
 
-def check_folder(config: ManyRuns, kind: str) -> None:
-    """Refuse an --out that holds another `kind` of work, or other files that we would write over."""
-    for other, file in _HOLDERS.items():
-        if other != kind and (config.out / file).exists():
-            raise UserError(f"{config.out} holds {other}: choose another --out.")
-    if not (config.out / _HOLDERS[kind]).exists():
-        for path in (config.out / name for name in _RESULTS):
-            if path.exists():
-                raise UserError(f"{path} exists, and {kind} did not make it: choose another --out.")
+def keeping_positive(config: TrainConfig, siblings: Path) -> TrainConfig:
+    """`config` with the positive class of the runs in `siblings`: an earlier release chose otherwise."""
+    for file in () if config.positive else siblings.glob("*/config.yaml"):
+        stored = Run(file.parent).config()
+        if not config.task or config.task.lower() == stored.task:
+            return dataclasses.replace(config, positive=stored.positive)
+    return config
+
+
+def notes_of(plans: list[Plan]) -> list[str]:
+    """Who is left out as already seen, and what could not be checked."""
+    return list(dict.fromkeys(note for job in plans for note in job.notes))
 
 
 def check_begun(config: TrainConfig) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import socket
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -12,12 +13,13 @@ from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import StudyConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
+from embryo_dist.outputs import STUDY, check_output
 from embryo_dist.runs import Run
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, counted, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.tune.pool import run_trials, views_a_compilation
-from embryo_dist.tune.start import check_begun, check_folder, conduct
+from embryo_dist.tune.start import check_begun, conduct, keeping_positive, notes_of
 from embryo_dist.tune.study_page import write_tables
 from embryo_dist.tune.trial import Trial
 
@@ -27,14 +29,18 @@ ENCODER_TRAINED = "encoder.done"
 
 def study(config: StudyConfig) -> pd.DataFrame:
     """Train whichever of the study's runs are not done, and tabulate them all. Returns tables.csv."""
-    return conduct(config, check_study, _study)
+    return conduct(config, STUDY, check_study, _study)
 
 
 def check_study(config: StudyConfig) -> list[Plan]:
     """Find its mistakes, fetch its weights, and write nothing. Returns the plans of `config.samples()`."""
-    check_folder(config, "a study")
-    plans = [_planned(config, *each) for each in zip(config.kept, config.samples(), strict=True)]
-    for trial in _distinct(_trials(config)):
+    check_output(STUDY, config.out, [config.data])
+    trials = _trials(config)
+    plans = [
+        _planned(config, name, replace(sample, positive=trials[name, config.seed].config.positive))
+        for name, sample in zip(config.kept, config.samples(), strict=True)
+    ]
+    for trial in _distinct(trials):
         check_begun(trial.config)
     return plans
 
@@ -43,7 +49,7 @@ def _study(config: StudyConfig, plans: list[Plan], followers: list[socket.socket
     if config.left_out:
         say(f"left out, because they contradict an option that you gave: {', '.join(config.left_out)}")
     trials = _trials(config)
-    return _conclude(config, trials, _train(config, _distinct(trials), plans, followers))
+    return _conclude(config, trials, _train(config, _distinct(trials), plans, followers), notes_of(plans))
 
 
 def _planned(config: StudyConfig, name: str, sample: TrainConfig) -> Plan:
@@ -90,6 +96,7 @@ def _trials(config: StudyConfig) -> dict[tuple[str, int], Trial]:
             options = config.training(
                 {"wandb_group": group, **values, **start, **repeat, "out": folder(name, seed)}
             )
+            options = keeping_positive(options, options.out.parent)
             title = f"{first_named[name]} (seed {seed})"
             trials[name, seed] = Trial(title, options, finish=first_named[name] in finished)
     return trials
@@ -149,7 +156,7 @@ def _train(
 
 
 def _conclude(
-    config: StudyConfig, trials: dict[tuple[str, int], Trial], causes: dict[Path, str]
+    config: StudyConfig, trials: dict[tuple[str, int], Trial], causes: dict[Path, str], notes: list[str]
 ) -> pd.DataFrame:
     listing = pd.DataFrame([
         {
@@ -163,7 +170,7 @@ def _conclude(
     ])  # fmt: skip
     write_table(listing, config.out / "runs.csv")
     runs = {key: Run(trial.config.out) for key, trial in trials.items() if _done(trial)}
-    tables = write_tables(config, runs, listing[listing["status"] == "failed"])
+    tables = write_tables(config, runs, listing[listing["status"] == "failed"], notes)
     say(f"wrote tables.csv, runs.csv and report.html in {config.out}")
     if causes:
         raise UserError(

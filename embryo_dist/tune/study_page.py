@@ -15,7 +15,8 @@ from embryo_dist.evaluation.evidence import gather_evidence
 from embryo_dist.evaluation.metrics import TITLES
 from embryo_dist.evaluation.page import write_page
 from embryo_dist.evaluation.scores import Scores, read_scores
-from embryo_dist.runs import Run
+from embryo_dist.evaluation.selection import select
+from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
 from embryo_dist.tune.figures import curve
@@ -62,7 +63,7 @@ class Row:
 
 
 def write_tables(
-    config: StudyConfig, runs: Mapping[tuple[str, int], Run], failed: pd.DataFrame
+    config: StudyConfig, runs: Mapping[tuple[str, int], Run], failed: pd.DataFrame, notes: list[str]
 ) -> pd.DataFrame:
     """`runs` are those that are done, by name and seed."""
     shards, records, sections = open_shards(config.data), [], []
@@ -100,6 +101,7 @@ def write_tables(
         Path(__file__).with_name("study.html"),
         config.out / "report.html",
         shards.manifest,
+        notes=notes,
         seeds=len(config.repeats),
         folds=len({repeat.get("fold") for repeat in config.repeats}),
         sections=sections,
@@ -157,7 +159,7 @@ def _figures(table: Table, rows: list[Row], shards: Shards) -> dict[str, Any]:
             scores = {row.name: row.scores for row in group}
             drawn["rocs"].append((report_figures.roc(scores), where))
     for row in rows if {"tsne", "gradcam"} & set(table.figures) else ():
-        evidence = gather_evidence(row.run, shards)
+        evidence = gather_evidence(*select([find_model(row.run.folder)], shards))
         if "tsne" in table.figures:
             drawn["maps"].append((report_figures.tsne(evidence.test, evidence.features), row))
         if "gradcam" in table.figures:

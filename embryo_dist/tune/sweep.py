@@ -14,6 +14,7 @@ from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import RECIPE, Range, SweepConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
+from embryo_dist.outputs import SWEEP, check_output
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, counted, say
@@ -21,7 +22,7 @@ from embryo_dist.training.plan import Plan, plan
 from embryo_dist.training.train import best_score
 from embryo_dist.tune.ledger import Entry, Ledger
 from embryo_dist.tune.pool import run_trials, views_a_compilation
-from embryo_dist.tune.start import check_begun, check_folder, conduct
+from embryo_dist.tune.start import check_begun, conduct, keeping_positive, notes_of
 from embryo_dist.tune.sweep_page import write_sweep_page
 from embryo_dist.tune.trial import Pruning, Trial
 from embryo_dist.tune.validation import reports, validations
@@ -32,13 +33,14 @@ ALWAYS_LISTED = ("temperature", "head", "unfreeze")
 
 def sweep(config: SweepConfig) -> pd.DataFrame:
     """Run a sweep, or carry on with it. Returns trials.csv, best trial first."""
-    return conduct(config, check_sweep, _sweep)
+    return conduct(config, SWEEP, check_sweep, _sweep)
 
 
 def check_sweep(config: SweepConfig) -> list[Plan]:
     """Find its mistakes, fetch its weights, and write nothing. Returns the plans of `config.samples()`."""
-    check_folder(config, "a sweep")
-    plans = [_rankable(plan(sample, ranks=sample.devices)) for sample in config.samples()]
+    check_output(SWEEP, config.out, [config.data])
+    samples = [keeping_positive(sample, config.out / "trials") for sample in config.samples()]
+    plans = [_rankable(plan(sample, ranks=sample.devices)) for sample in samples]
     ledger = Ledger.open(config, plans[0].shards.fingerprint)
     one_of_each_batch = {
         entry.values.get("batch_size"): number
@@ -55,12 +57,13 @@ def _sweep(config: SweepConfig, plans: list[Plan], followers: list[socket.socket
     ledger = Ledger.open(config, shards.fingerprint)
     _search(config, ledger, followers, plans)
     _drop_checkpoints(ledger)  # A pruned trial's ranks train on for a moment, and may have saved again.
-    return _conclude(config, ledger, shards)
+    return _conclude(config, ledger, shards, notes_of(plans))
 
 
 def _training(config: SweepConfig, ledger: Ledger, number: int) -> TrainConfig:
     values, group = ledger.entries[number - 1].values, config.wandb_group or ledger.group
-    return config.training({"wandb_group": group, **values, "out": ledger.run(number).folder})
+    options = config.training({"wandb_group": group, **values, "out": ledger.run(number).folder})
+    return keeping_positive(options, options.out.parent)
 
 
 def _drop_checkpoints(ledger: Ledger) -> None:
@@ -144,7 +147,7 @@ def _described(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} {shown(value)}" for name, value in values.items())
 
 
-def _conclude(config: SweepConfig, ledger: Ledger, shards: Shards) -> pd.DataFrame:
+def _conclude(config: SweepConfig, ledger: Ledger, shards: Shards, notes: list[str]) -> pd.DataFrame:
     rows, options = [], {}
     for number, entry in enumerate(ledger.entries, 1):
         run = ledger.run(number)
@@ -175,7 +178,7 @@ def _conclude(config: SweepConfig, ledger: Ledger, shards: Shards) -> pd.DataFra
     values, recipe = ledger.entries[winner - 1].values, {name: options[winner][name] for name in RECIPE}
     best = config.training({"devices": config.devices, **values, **recipe, "out": config.out / "best"})
     write_text(config.out / "best.yaml", to_yaml(best))
-    verdict = write_sweep_page(config, ledger, table, options, shards)
+    verdict = write_sweep_page(config, ledger, table, options, shards, notes)
     say(f"best: trial {winner} ({_described(values)}), validation AUC {table['score'][0]:.3f}")
     say(verdict)
     if failed := sum(table["status"] == "failed"):

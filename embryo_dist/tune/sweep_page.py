@@ -26,6 +26,7 @@ def write_sweep_page(
     table: pd.DataFrame,
     values: dict[int, dict[str, Any]],
     shards: Shards,
+    notes: list[str],
 ) -> str:
     """Returns its verdict. `table` is trials.csv, best trial first, and `values` each one's options."""
     scored = table[table["score"].notna()]
@@ -47,6 +48,7 @@ def write_sweep_page(
         Path(__file__).with_name("sweep.html"),
         config.out / "report.html",
         shards.manifest,
+        notes=notes,
         task=winner.scores.card.task,
         search=config.search,
         counts=table["status"].value_counts().to_dict(),

@@ -12,6 +12,7 @@ from embryo_dist.config.training import TrainConfig
 from embryo_dist.distributed.world import World
 from embryo_dist.evaluation.conclude import conclude
 from embryo_dist.evaluation.features import features
+from embryo_dist.evaluation.seen import patient_list, record_of, with_hashes
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.saved import Card, Model
 from embryo_dist.runs import Run
@@ -72,9 +73,10 @@ def finish(data, out, *, backbone="cbr-tiny", ancestors=(), **options):
     fit_classifier(model, found["train"], task.labels(rows["train"]))
 
     run = Run(out)
-    seen = shards.samples.loc[shards.samples["split"] != "test", ["patient", "split"]]
     inherited = pd.DataFrame({"patient": list(ancestors), "split": "train"})
-    write_table(pd.concat([seen, inherited]).drop_duplicates(), run.patients_file)
+    record = record_of(shards.samples.iloc[task.rows("all")], shards)
+    write_table(pd.concat([patient_list(record), inherited]), run.patients_file)
+    write_table(with_hashes(record, shards), run.images_file)
     run.config_file.write_text(to_yaml(config))
     run.fingerprint_file.write_text(shards.fingerprint)
     lines = [{"step": step, "epoch": step, "loss": 3 / step, "chance_loss": 3} for step in (1, 2, 3)]

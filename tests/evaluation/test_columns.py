@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -46,6 +48,20 @@ def test_a_measurement_is_banded_and_a_blank_is_a_group():
 def test_numbered_clinics_stay_apart_and_in_order():
     names = [str(number) for number in range(1, 13)]
     assert list(groups(pd.DataFrame({"clinic": names[::-1]}), "clinic").cat.categories[:12]) == names
+
+
+@pytest.mark.parametrize("name", ["patient", "embryo", "surname", "record"])
+def test_ids_are_not_the_names_of_groups(name):
+    people = np.arange(24) // 2
+    samples = pd.DataFrame({
+        "patient": people + 700,
+        "embryo": [f"e7{n:02}" for n in range(24)],
+        "surname": [f"smith7{n:02}" for n in people],
+        "record": people + 4_700_000,
+    }).astype(str)  # fmt: skip
+    found = groups(samples, name)
+    assert found.name == name and all(re.fullmatch(r"no\. \d\d?", group) for group in found)
+    assert list(found.factorize()[0]) == list(samples[name].factorize()[0])
 
 
 def test_a_column_of_identifiers_is_refused():

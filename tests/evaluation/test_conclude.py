@@ -30,6 +30,7 @@ def test_the_page_the_results_and_the_predictions_agree(finished):
     assert results["left_out"] == {
         "unlabelled": {"train": 0, "val": 0, "test": 4},
         "kept": {"nonviable": 58, "viable": 58},
+        "seen": {"nonviable": 0, "viable": 0},
         "rejected": {"nonviable": 0, "viable": 2},
         "rejected_unlabelled": 1,
     }

@@ -7,11 +7,10 @@ from sklearn.metrics import roc_auc_score
 from embryo_dist import EvaluateConfig, TrainConfig, UserError, evaluate, train
 from embryo_dist.cli import main
 from embryo_dist.config.evaluation import ReportOptions
-from embryo_dist.evaluation.checks import check_blind, check_report_options
+from embryo_dist.evaluation.checks import check_report_options
 from embryo_dist.models.saved import load_model, save_model
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import open_shards
-from embryo_dist.shards.task import choose_task
 from embryo_dist.tables import read_table
 from tests.browser import Page, open_page
 from tests.evaluation.finishing import clinic, finish
@@ -80,10 +79,6 @@ def test_a_patient_from_training_validation_or_an_ancestor_is_refused(run, tmp_p
     with pytest.raises(UserError, match=r"already seen 1 of the 4 patients.*--unrelated-ids"):
         on(run, away)
     assert not (run.folder / "evaluations").exists()
-    task = choose_task(open_shards(away), None, None, None)
-    with pytest.raises(UserError, match="already seen 1 of"):
-        check_blind(run.patients(), task, ReportOptions())
-    check_blind(run.patients(), task, ReportOptions(unrelated_ids=True))
 
 
 def test_coinciding_ids_can_be_declared(run, tmp_path):

@@ -85,28 +85,20 @@ def test_real_frames_get_the_scores_of_the_run(real_data, tmp_path):
     assert sorted(found["rank"]) == list(range(1, 15))
 
 
-def test_a_runs_own_frames_under_other_patient_ids_are_not_evaluated(study, tmp_path):
-    source = {"images": study / "frames", "pattern": PATTERN, "labels": study / "labels.csv"}
-    build_shards(BuildConfig(**source, group_by="embryo", size=16, hpi=115, out=tmp_path / "s"))
-    with pytest.raises(UserError, match="under other patient ids"):
-        evaluate(EvaluateConfig(runs=[study / "day5"], data=tmp_path / "s"))
-    build_shards(BuildConfig(**source, crop_size=100, size=16, hpi=115, out=tmp_path / "t"))
-    results = evaluate(EvaluateConfig(runs=[study / "day5"], data=tmp_path / "t"))
-    assert (results["split"], results["test"]["embryos"]) == ("test", 12)
-    assert "made with window 0.5" in results["notes"][1]
-
-
-def test_a_runs_own_frames_cannot_be_declared_unrelated(study, tmp_path):
+def test_a_runs_own_frames_are_known_under_other_ids_and_crops(study, tmp_path):
     labels = pd.read_csv(study / "labels.csv")
-    source = {"images": study / "frames", "pattern": PATTERN, "size": 16, "hpi": 115}
+    source = {"images": study / "frames", "pattern": PATTERN, "size": 16, "hpi": 115, "crop_size": 100}
 
     def evaluated(name, splits):
-        labels.assign(split=splits).to_csv(table := tmp_path / f"{name}.csv", index=False)
-        build_shards(BuildConfig(**source, labels=table, out=tmp_path / name))
-        return evaluate(EvaluateConfig(runs=[study / "day5"], data=tmp_path / name, unrelated_ids=True))
+        table = labels.assign(split=splits, patient=[f"x{n}" for n in labels.index])
+        table.to_csv(file := tmp_path / f"{name}.csv", index=False)
+        build_shards(BuildConfig(**source, labels=file, out=tmp_path / name))
+        return evaluate(EvaluateConfig(runs=[study / "day5"], data=tmp_path / name, split="test"))
 
-    assert evaluated("same", labels["split"])["test"]["embryos"] == 12
-    with pytest.raises(UserError, match="split anew"):
+    results = evaluated("same", labels["split"])
+    assert results["test"]["embryos"] == 12
+    assert "made with window 0.5" in results["notes"][1]
+    with pytest.raises(UserError, match="already seen 8 of the 8 patients"):
         evaluated("swapped", labels["split"].replace({"train": "test", "test": "train"}))
 
 

@@ -143,7 +143,15 @@ def test_transfer_is_refused_onto_patients_that_the_ancestor_saw(trained, blob_s
     config = tiny(shards, tmp_path / "run", init=trained.out)
     with pytest.raises(UserError, match="already seen 12 of the 12 patients"):
         plan(config)
-    assert "train0" in set(plan(replace(config, unrelated_ids=True)).patients["patient"])
+    with pytest.raises(UserError, match="already seen 12 of the 12 patients"):
+        plan(replace(config, unrelated_ids=True))  # The images say otherwise.
+
+
+@pytest.mark.parametrize("classes", [("a", "c"), ("x", "z")])
+def test_a_stored_run_keeps_its_positive_class(classes, tmp_path):
+    config = tiny(packing.blobs(tmp_path / "shards", (8, 0, 0), classes=classes), tmp_path / "run", epochs=1)
+    list(epochs(replace(config, positive=classes[1])))
+    assert train(config)["positive"] == classes[1]
 
 
 def test_simclr_needs_no_labels_and_starts_other_runs(blob_shards, tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from embryo_dist.tune.trial import Outcome
 from tests import packing
 from tests.browser import open_page
 from tests.cluster.isolation import Family, require_isolation
+from tests.evaluation.finishing import finish
 from tests.tune.faint import faint_shards
 
 PLAN = {
@@ -105,12 +107,13 @@ def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(
         check_study(StudyConfig(**PLAN | {"seeds": 3}, data=shards, out=tmp_path, devices=2))
 
 
-def test_folds_validate_every_patient_and_none_that_an_ancestor_trained_on(tmp_path, monkeypatch):
-    def one_by_one(_config, _followers, trials, _views):
-        for trial in trials:
-            train(trial.config) if trial.finish else list(epochs(trial.config))
-            yield Outcome(trial, "finished")
+def one_by_one(config, followers, trials, views):
+    for trial in trials:
+        train(trial.config) if trial.finish else list(epochs(trial.config))
+        yield Outcome(trial, "finished")
 
+
+def test_folds_validate_every_patient_and_none_that_an_ancestor_trained_on(tmp_path, monkeypatch):
     monkeypatch.setattr("embryo_dist.tune.study.run_trials", one_by_one)
     random, number = np.random.default_rng(0), np.arange(48)
     samples = pd.DataFrame({
@@ -133,6 +136,20 @@ def test_folds_validate_every_patient_and_none_that_an_ancestor_trained_on(tmp_p
         assert not set(seen["patient"]) & set(validated["patient"])
     row = tables.set_index(["run", "metric"]).loc["transfer", "auc"]
     assert row["seeds"] == 2 and -1 <= row["low"] <= row["difference"] <= row["high"] <= 1
+
+
+def test_a_study_says_what_it_cannot_check_and_keeps_its_positive_class(tmp_path, monkeypatch):
+    monkeypatch.setattr("embryo_dist.tune.study.run_trials", one_by_one)
+    shards = packing.blobs(tmp_path / "shards", (8, 4, 4), size=16, classes=("a", "c"))
+    model = shutil.copy(finish(shards, tmp_path / "elsewhere").model_file, tmp_path / "shared.safetensors")
+    tables = {"Only": {"by": ["init"], "runs": ["only"], "split": "test"}}
+    options = PLAN | {"unfreeze": 0, "runs": {"only": {"init": str(model)}}, "tables": tables}
+    with monkeypatch.context() as released:
+        released.setattr("embryo_dist.shards.task.best_class", lambda names, _: names[-1])
+        study(StudyConfig(**options | {"seeds": 1}, data=shards, out=tmp_path / "out"))
+    study(StudyConfig(**options | {"seeds": 2}, data=shards, out=tmp_path / "out"))
+    assert [Run(run).results()["positive"] for run in tmp_path.glob("out/runs/only/*")] == ["c", "c"]
+    assert "Overlap could not be checked" in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_run_that_the_shards_cannot_serve_is_named_before_any_starts(blob_shards, tmp_path):

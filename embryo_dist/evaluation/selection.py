@@ -1,0 +1,76 @@
+"""Which embryos of some shards finished models can be tested on."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from embryo_dist.errors import UserError
+from embryo_dist.evaluation.blind import TEST, Overlap, blind, find_overlap, leave_out_seen
+from embryo_dist.evaluation.checks import matching_task
+from embryo_dist.evaluation.seen import read_record
+from embryo_dist.models.saved import load_card
+from embryo_dist.runs import ModelSource
+from embryo_dist.shards.identifiers import among
+from embryo_dist.shards.manifest import SPLITS
+from embryo_dist.shards.reading import Shards
+from embryo_dist.shards.task import Task, refolded
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    source: ModelSource
+    task: Task
+    """As this model reads the shards, without anyone whom any of the models has seen."""
+    split: str
+    """The rows to test on: `test` or `all`."""
+    notes: tuple[str, ...]
+
+
+def select(
+    sources: Sequence[ModelSource], shards: Shards, split: str = "test", unrelated_ids: bool = False
+) -> list[Selection]:
+    """A selection for each model. The split `auto` is all of shards that are new to the models."""
+    matched = [matching_task(load_card(source.file), shards) for source in sources]
+    homes = [source.run_on(shards.fingerprint) for source in sources]
+    if any(homes) and split == "all":
+        raise UserError("These shards hold the images that the model trained on: leave out --split all.")
+    searched = ("val", "test") if any(homes) else SPLITS
+    overlaps, known = [], set()
+    for source, home in zip(sources, homes, strict=True):
+        record = read_record(source.path, shards)
+        # On a run's own shards, `train` has already asked whether equal ids are a coincidence.
+        overlap = find_overlap(record, shards, searched, unrelated_ids and not home)
+        overlaps.append(overlap.without_ids() if home else overlap)
+        known |= among(shards.samples["patient"], record["patient"][record["split"] != "test"])
+    together = functools.reduce(operator.or_, overlaps)
+    split, reasons = ("test", ()) if any(homes) else _choose_split(shards, together, split)
+    if known and unrelated_ids and not all(homes):
+        reasons = (f"{len(known)} patient ids match ones seen in training, and were declared unrelated.",)
+
+    selections = []
+    for source, (task, notes), home, overlap in zip(sources, matched, homes, overlaps, strict=True):
+        if home:
+            trained = home.config()
+            task = refolded(task, trained.folds, trained.fold) if trained.folds else task
+            task, left_out = leave_out_seen(task, overlap, "val")
+            notes += (*home.results()["notes"], *left_out)
+        else:
+            notes += overlap.notes
+        task, left_out = blind(task, together, split)
+        task.labels(task.rows(split))  # Refuses a class that the model does not know.
+        selections.append(Selection(source, task, split, tuple(dict.fromkeys(reasons + notes + left_out))))
+    return selections
+
+
+def _choose_split(shards: Shards, overlap: Overlap, split: str) -> tuple[str, tuple[str, ...]]:
+    """`test` or `all`, and why."""
+    proven, named = overlap.proven < TEST, overlap.by_id < TEST
+    if split == "auto":
+        split = "test" if named.any() or proven.mean() > 0.5 else "all"
+    known = shards.samples["patient"][(proven | named) & (shards.samples["split"] != "test")].nunique()
+    if split == "test":
+        note = f"Only the test split is reported: training saw {known} of the other patients."
+        return split, (note,) if known else ()
+    strangers = not (proven.any() or overlap.notes)
+    return split, (f"Every split is reported{': training saw none of these patients' * strangers}.",)
