@@ -1,5 +1,6 @@
 """How frames became samples. Shards and models both store this, so that prediction repeats it."""
 
+from dataclasses import field
 from typing import Literal
 
 from embryo_dist.config.schema import record
@@ -13,6 +14,18 @@ class Tiling:
     """In pixels of the full-resolution image."""
     min_tissue: float
     max_tiles: int | None = None
+
+
+@record
+class Camera:
+    """How a set's frames show its embryos. Diameters are shares of a frame's shorter side."""
+
+    frame: tuple[int, int] | None
+    """The height and width, if all frames have the same."""
+    small: float
+    usual: float
+    large: float
+    """The 2nd, 50th and 98th percentiles."""
 
 
 @record
@@ -35,6 +48,8 @@ class Preprocessing:
     detector: str | None = None
     """The SHA-256 of the weights that found the embryos, if the built-in locator did not."""
     tiling: Tiling | None = None
+    camera: Camera | None = field(default=None, repr=False)
+    """By this, another camera's frames are known and cropped to match. Format 1 did not record it."""
 
     def window_at(self, hpi: float | None) -> float:
         """Payá et al. cut 280 px of 500 at 90 hpi and 300 px at 115 hpi; the nearer time decides."""

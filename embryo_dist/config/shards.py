@@ -89,7 +89,8 @@ class BuildConfig(SourceOptions):
     size: Annotated[int, Field(ge=8, le=2048)] | None = None
     """The side of a stored image, in pixels. Default: 224."""
     crop_size: Annotated[int, Field(ge=8)] | None = None
-    """The side of the window, in frame pixels. Default: 280 at 90 hpi and 300 at 115, of a 500 px frame."""
+    """The side of the window, in frame pixels. Default: 280 at 90 hpi and 300 at 115, of a 500 px frame,
+    or a side that holds the embryos found, if they are much larger or smaller."""
     classes: dict[str, Grouping] = dataclasses.field(default_factory=dict)
     """Label columns to make by grouping another column's grades."""
     group_by: Literal["patient", "embryo"] = "patient"

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from embryo_dist import __version__
@@ -54,6 +55,9 @@ def build_shards(config: BuildConfig) -> Shards:
                 return open_shards(out)
             write_text(out / BUILD_RECORD, inputs)
             findings.announce(plan.wanted, len(embryos))
+            added = embryos.difference(old.samples["embryo"]) if old else embryos
+            cutter = cutter.fitted(index, added or embryos, old.manifest.preprocessing if old else None)
+            plan = replace(plan, wanted=cutter.cut_one.wanted)
             with open_spool(out / ".spool", f"{__version__} {FORMAT} {frames}") as spool:
                 if done := spool.done():
                     say(f"resuming from {done:,} of {total:,}")

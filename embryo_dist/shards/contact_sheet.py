@@ -11,14 +11,14 @@ from embryo_dist.shards.copies import central_image
 from embryo_dist.shards.cropping import resize
 from embryo_dist.shards.reading import Pixels
 
-MOST_CROPS, MOST_EMPTY = 100, 20
+MOST_CROPS, MOST_SET_ASIDE = 100, 20
 COLUMNS, SIDE, CAPTION, GAP = 10, 160, 30, 4
 
 
 def write_contact_sheet(
     samples: pd.DataFrame, rejections: pd.DataFrame, read: Callable[[int], Pixels], colour: bool, path: Path
 ) -> None:
-    """The least certain crops first, and after them wells that were taken for empty."""
+    """The least certain crops first, and after them frames that were set aside for what they show."""
 
     def when(hpi: float) -> str:
         return "" if pd.isna(hpi) else f"{hpi:g} h  "
@@ -27,8 +27,9 @@ def write_contact_sheet(
     for row in samples.loc[samples["confidence"].sort_values(kind="stable").index[:MOST_CROPS]].itertuples():
         found = "" if pd.isna(row.confidence) else f"x {row.x:.0f}  y {row.y:.0f}  ({row.confidence:.2f})"
         crops.append((row.embryo, when(row.hpi) + found, read(row.stored)))
-    for row in rejections[rejections["stored"].notna()].head(MOST_EMPTY).itertuples():
-        crops.append((row.embryo, f"{when(row.hpi)}LEFT OUT: empty", read(row.stored)))
+    set_aside = rejections[rejections["stored"].notna()].groupby("reason").head(MOST_SET_ASIDE)
+    for row in set_aside.itertuples():
+        crops.append((row.embryo, f"{when(row.hpi)}LEFT OUT: {row.reason}", read(row.stored)))
     _lay_out(crops, colour, path)
 
 

@@ -1,7 +1,7 @@
 """From a moment's frames to a sample's pixels."""
 
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,20 +16,21 @@ from embryo_dist.runs import Run
 from embryo_dist.shards.copies import central_image, digest_of, sample_phash
 from embryo_dist.shards.frames import Moment, Rejection, Sample, Unreadable
 from embryo_dist.shards.identifiers import match, nearest_ids
-from embryo_dist.shards.locate import Sighting, locate
+from embryo_dist.shards.locate import Finder, Sighting, locate
 from embryo_dist.shards.sheets import BLANKS, EMBRYO, read_sheet
 from embryo_dist.shards.sources import videos
 from embryo_dist.shards.sources.decoding import filled_bits, to_8_bits
 from embryo_dist.shards.sources.listing import read_frame, unreadable
 from embryo_dist.terminal import say
 
-EMPTY_WELL = "empty well"
+EMPTY_WELL, TWO_EMBRYOS = "empty well", "two embryos"
 SMALLEST_FRAME = 32
 NEAREST_EDGE = 10
 """A centre of fewer pixels is a share of the frame, or 1,260 misread."""
 CAPTION_HEIGHT, CAPTION_WIDTH = 0.08, 0.28
 """The share of a frame, in each bottom corner, where incubators write the well and the time."""
 
+Shape = tuple[int, int]
 Centres = dict[tuple[str, float | None], tuple[float, float]]
 """By embryo and time; the time None stands for all."""
 
@@ -38,8 +39,10 @@ Centres = dict[tuple[str, float | None], tuple[float, float]]
 class Cropper:
     source: SourceOptions
     wanted: Preprocessing
-    find: Callable[[np.ndarray], Sighting]
+    find: Finder
     centres: Centres
+    scales: dict[Shape | None, float] = field(default_factory=dict)
+    """By which to multiply the window, for frames of each shape; None stands for all others."""
     depths: set[int] = field(default_factory=set)
     """The bit depths that 16-bit stacks have been taken to have."""
 
@@ -74,15 +77,32 @@ class Cropper:
         guide = planes[len(planes) // 2]
         if moment.guide:
             guide = _without_captions(*to_8_bits([read[moment.guide]], self.wanted.bit_depth))
-        found = self._locate(moment, guide)
+        camera = self.wanted.camera
+        scale = self.scales.get((height, width), self.scales.get(None, 1))
+        found = self._locate(moment, guide, scale * camera.usual if camera else None)
         if not (found.present or self.source.keep_empty):
-            mend = "if it is not, give its centre with --centres"
-            return Rejection(embryo, hpi, EMPTY_WELL, mend, _resized(planes, size))
+            fix = "if it is not, give its centre with --centres"
+            return Rejection(embryo, hpi, EMPTY_WELL, fix, _resized(planes, size))
+        if not found.alone:
+            fix = "give the centre of the right one with --centres"
+            return Rejection(embryo, hpi, TWO_EMBRYOS, fix, _resized(planes, size))
         self._check_depth(stack)
-        side = round(self.wanted.window_at(hpi) * min(height, width))
+        side = round(scale * self.wanted.window_at(hpi) * min(height, width))
         pixels = _resized([_window(plane, found, side) for plane in planes], size)
         x, y, confidence = round(found.x, 1), round(found.y, 1), round(found.confidence, 3)
         return sample(pixels, x, y, confidence=confidence, clipped=found.diameter > side)
+
+    def plane_to_search(self, moment: Moment) -> np.ndarray | None:
+        """The plane in which the embryo would be sought, or None if it would not be."""
+        if self._given_centre(moment):
+            return None
+        try:
+            plane = read_frame(moment.guide or moment.frames[len(moment.frames) // 2], colour=False)
+        except (Unreadable, OSError):
+            return None
+        if min(plane.shape) < SMALLEST_FRAME:
+            return None
+        return _without_captions(*to_8_bits([plane], self.wanted.bit_depth))
 
     def _check_depth(self, stack: list[np.ndarray]) -> None:
         """Dim frames from one camera would otherwise be stored 16 times brighter than the rest."""
@@ -94,10 +114,12 @@ class Cropper:
                     "scaled differently: give the camera's --bit-depth."
                 )
 
-    def _locate(self, moment: Moment, plane: np.ndarray) -> Sighting:
-        given = self.centres.get((moment.embryo, moment.hpi)) or self.centres.get((moment.embryo, None))
-        if not given:
-            return self.find(plane)
+    def _given_centre(self, moment: Moment) -> tuple[float, float] | None:
+        return self.centres.get((moment.embryo, moment.hpi)) or self.centres.get((moment.embryo, None))
+
+    def _locate(self, moment: Moment, plane: np.ndarray, usual: float | None) -> Sighting:
+        if not (given := self._given_centre(moment)):
+            return self.find(plane, usual)
         x, y = given
         if x > plane.shape[1] or y > plane.shape[0]:
             raise UserError(
@@ -114,7 +136,7 @@ def cropper(source: SourceOptions, wanted: Preprocessing, embryos: Collection[st
             f"The earlier samples were cropped by a trained detector (SHA-256 {wanted.detector[:12]}): "
             "give that one with --detector."
         )
-    find: Callable[[np.ndarray], Sighting] = locate
+    find: Finder = locate
     if source.detector:
         from embryo_dist.shards.detector import load_detector
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
-from embryo_dist.shards.cropping import cropper
+from embryo_dist.shards.cropping import Cropper, cropper
 from embryo_dist.shards.frames import Moment, Rejection, Sample
+from embryo_dist.shards.sources.index import Index
+from embryo_dist.shards.survey import fit_scales, fit_window
 from embryo_dist.shards.tiles import Mask, Tiler
 from embryo_dist.threads import cores, read_ahead
 
@@ -18,7 +20,7 @@ class Cutter:
     """Crops each moment, or cuts it into tiles."""
 
     parts: Callable[[Moment], Iterable[Moment | Rejection]]
-    cut_one: Callable[[Moment], Sample | Rejection]
+    cut_one: Cropper | Tiler
     workers: int
 
     @classmethod
@@ -35,6 +37,14 @@ class Cutter:
             tiler = Tiler(wanted, wanted.tiling, masks or {})
             return cls(tiler.tiles, tiler, workers)
         return cls(lambda moment: [moment], cropper(source, wanted, embryos), workers)
+
+    def fitted(self, index: Index, embryos: Collection[str], earlier: Preprocessing | None) -> "Cutter":
+        """With a window that suits these embryos: a new one, or else that of an `earlier` set, to scale."""
+        if not isinstance(self.cut_one, Cropper) or self.cut_one.wanted.crop == "none":
+            return self
+        if earlier:
+            return replace(self, cut_one=fit_scales(self.cut_one, index, embryos, earlier.hpi, self.workers))
+        return replace(self, cut_one=fit_window(self.cut_one, index, embryos, self.workers))
 
     def cut(self, chosen: Iterable[Moment | Rejection]) -> Iterator[Sample | Rejection | None]:
         """What each moment gives, then None to mark its end."""

@@ -1,6 +1,5 @@
 """A trained detector, as a stand-in for the built-in locator."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +10,10 @@ import torch
 from embryo_dist.models.detector import SIDE, Detector, read_detector
 from embryo_dist.models.encoder import as_images
 from embryo_dist.runs import Run
-from embryo_dist.shards.locate import Sighting
+from embryo_dist.shards.locate import Finder, Sighting
 
 
-def load_detector(path: Path) -> Callable[[np.ndarray], Sighting]:
+def load_detector(path: Path) -> Finder:
     """From a detector's folder or file, a function like `locate`. Threads may share it."""
     return partial(_detect, read_detector(Run(path).model_file if path.is_dir() else path))
 
@@ -27,7 +26,8 @@ def thumbnail(frame: np.ndarray) -> np.ndarray:
 
 
 @torch.inference_mode()
-def _detect(detector: Detector, frame: np.ndarray) -> Sighting:
+def _detect(detector: Detector, frame: np.ndarray, usual: float | None = None) -> Sighting:
+    """It has learnt its camera's sizes, so it needs no `usual`."""
     (answer,) = detector(as_images(torch.from_numpy(thumbnail(frame))[None, :, :, None]))
     height, width = frame.shape
     x, y, diameter = np.clip(answer[1:].numpy() * max(height, width), 0, [width, height, np.inf]).tolist()

@@ -71,7 +71,7 @@ class Rejection:
     """A phrase that names nobody, by which rejections are counted."""
     detail: str = ""
     pixels: NDArray[np.uint8] | None = None
-    """What would have been stored of a well that looks empty, for the contact sheet."""
+    """The whole frame, if it looks empty or shows two embryos, for the contact sheet."""
     patient: str = ""
     cycle: str = ""
 

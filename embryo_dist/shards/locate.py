@@ -4,7 +4,9 @@ A well is flat, and its rim and tooling marks each run one way. Cells alone vary
 at once. So the embryo is the disc that holds the most of such texture and ends at an outline.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -23,6 +25,15 @@ CAVITY = 0.7
 """The share of an embryo's radius that may be hollow, as a blastocyst's is."""
 UNSEEN = -0.5
 """What a pixel beyond the frame counts, where cells count 1 and the well -1."""
+CLOSE_UP = 0.65
+"""Where embryos span more of the frame, an inner cell mass is large enough to be taken for one."""
+WIDE_FIELD = 0.33
+"""Where embryos span less, the frame is searched at a larger size."""
+MOST_ZOOM = 4
+SMALLEST, FULLNESS = 0.7, 0.1
+"""A second embryo has at least this share of the first's width, and of its area in cells less well."""
+SURE = 0.85
+"""And this confidence, which a stretch of the first embryo's wall does not reach."""
 
 _ANGLES = np.linspace(0, 2 * np.pi, 48, endpoint=False)
 _REACH = 8
@@ -43,30 +54,86 @@ class Sighting:
     confidence: float
     """From 0 to 1."""
     present: bool
+    alone: bool = True
+    """False if the frame shows a second embryo."""
 
 
-def locate(frame: np.ndarray) -> Sighting:
-    """Locate the embryo in one focal plane, uint8 [H, W]."""
+Finder = Callable[[np.ndarray, float | None], Sighting]
+"""`locate`, or a stand-in for it."""
+
+
+def locate(frame: np.ndarray, usual: float | None = None) -> Sighting:
+    """Locate the embryo in one focal plane, uint8 [H, W].
+
+    `usual` is the diameter of this camera's embryos as a share of the frame's shorter side, if it is known.
+    """
     height, width = frame.shape
     scale = max(min(height, width), max(height, width) / 4) / SIDE  # A thin strip must not cost more.
+    if usual and usual < WIDE_FIELD:
+        scale *= max(usual / 0.45, 1 / MOST_ZOOM)  # As wide as in the paper's frames.
     size = max(round(width / scale), 4), max(round(height / scale), 4)
-    image = cv2.resize(frame.astype(np.float32), size, interpolation=cv2.INTER_AREA)
-    light = _light(image)
-    texture = _texture(image) / light
-    # Cells are judged against the frame's busiest part, so that its contrast does not matter.
-    level = max(_busiest(texture), FAINTEST / 2) / 3
-    cells = 2 * texture**2 / (texture**2 + level**2) - 1
+    search = _Search.of(cv2.resize(frame.astype(np.float32), size, interpolation=cv2.INTER_AREA))
+    found = search.refine(*_fullest_disc(search.cells, RADII[0])[:2], RADII[0])
+    radius = (usual or 0) * min(height, width) / scale / 2
+    if usual and usual > CLOSE_UP and found.present and found.radius < 0.75 * radius:
+        least = min(round(0.85 * radius), RADII[-1] - 4)
+        starts = _fullest_disc(search.cells, least)[:2], (size[0] / 2, size[1] / 2)
+        whole = max((search.refine(x, y, least) for x, y in starts), key=lambda circle: circle.confidence)
+        found = whole if whole.present else found
+    x, y = np.clip([(found.x + 0.5) * scale, (found.y + 0.5) * scale], 0, [width, height]).tolist()
+    alone = not (found.present and search.has_another(found))
+    return Sighting(x, y, 2 * found.radius * scale, found.confidence, found.present, alone)
 
-    x, y = _fullest_disc(cells)
-    for _ in range(2):
-        edges = _edges(image, light, x, y)
-        outline = edges / (edges + 4 * level)
-        x, y, radius = _best_circle(_rays(cells - UNSEEN, x, y) + UNSEEN, outline, x, y)
 
-    contrast = _contrast(_rays(texture, x, y), _edges(image, light, x, y), radius)
-    confidence = contrast**2 / (contrast**2 + FAINTEST**2)
-    x, y = np.clip([(x + 0.5) * scale, (y + 0.5) * scale], 0, [width, height]).tolist()
-    return Sighting(x, y, 2 * radius * scale, confidence, confidence >= 0.5)
+class _Circle(NamedTuple):
+    x: float
+    y: float
+    radius: int
+    confidence: float
+
+    @property
+    def present(self) -> bool:
+        return self.confidence >= 0.5
+
+
+@dataclass(frozen=True)
+class _Search:
+    image: np.ndarray
+    light: np.ndarray
+    texture: np.ndarray
+    level: float
+    cells: np.ndarray
+    """From -1 for the well to 1 for cells."""
+
+    @classmethod
+    def of(cls, image: np.ndarray) -> "_Search":
+        light = _light(image)
+        texture = _texture(image) / light
+        # Cells are judged against the frame's busiest part, so that its contrast does not matter.
+        level = max(_busiest(texture), FAINTEST / 2) / 3
+        return cls(image, light, texture, level, 2 * texture**2 / (texture**2 + level**2) - 1)
+
+    def refine(self, x: float, y: float, least: int) -> _Circle:
+        """The best circle near a rough centre, of at least this radius."""
+        for _ in range(2):
+            edges = _edges(self.image, self.light, x, y)
+            outline = edges / (edges + 4 * self.level)
+            x, y, radius = _best_circle(_rays(self.cells - UNSEEN, x, y) + UNSEEN, outline, x, y, least)
+        contrast = _contrast(_rays(self.texture, x, y), _edges(self.image, self.light, x, y), radius)
+        return _Circle(x, y, radius, contrast**2 / (contrast**2 + FAINTEST**2))
+
+    def has_another(self, first: _Circle) -> bool:
+        """Whether a second circle of much the same size lies clear of `first`, and within the frame."""
+        cells = cv2.circle(self.cells.copy(), (round(first.x), round(first.y)), first.radius + 2, -1, -1)
+        least = max(round(SMALLEST * first.radius), RADII[0])
+        x, y, worth = _fullest_disc(cells, least, first.radius / SMALLEST)
+        if worth < FULLNESS * np.pi * first.radius**2:
+            return False
+        second = replace(self, cells=cells).refine(x, y, RADII[0])
+        height, width = cells.shape
+        apart = np.hypot(second.x - first.x, second.y - first.y) >= 0.95 * (first.radius + second.radius)
+        within = min(second.x, second.y, width - second.x, height - second.y) >= 0.7 * second.radius
+        return bool(second.confidence >= SURE and second.radius >= least and apart and within)
 
 
 def _light(image: np.ndarray) -> np.ndarray:
@@ -112,17 +179,17 @@ def _disc_sums(image: np.ndarray, radius: int, beyond: float = 0) -> np.ndarray:
     return sums + beyond * float(disc.sum())
 
 
-def _fullest_disc(cells: np.ndarray) -> tuple[float, float]:
-    """The rough centre of the disc that holds the most cells and the least well."""
-    coarse = _quarter(cells)
+def _fullest_disc(cells: np.ndarray, least: int, most: float = RADII[-1]) -> tuple[float, float, float]:
+    """The rough centre of the disc that holds the most cells and the least well, and its total."""
+    coarse, radii = _quarter(cells), RADII[4::8]
     totals = np.array(
         [
             _disc_sums(coarse, radius, UNSEEN) + _disc_sums(_pardon(coarse), round(CAVITY * radius))
-            for radius in RADII[4::8] // 4
+            for radius in radii[(radii >= least) & (radii <= most)] // 4
         ]
     )
     _, y, x = np.unravel_index(totals.argmax(), totals.shape)
-    return 4 * float(x) + 1.5, 4 * float(y) + 1.5
+    return 4 * float(x) + 1.5, 4 * float(y) + 1.5, 16 * float(totals.max())
 
 
 def _rays(image: np.ndarray, x: float, y: float) -> np.ndarray:
@@ -137,12 +204,15 @@ def _edges(image: np.ndarray, light: np.ndarray, x: float, y: float) -> np.ndarr
     return edges
 
 
-def _best_circle(cells: np.ndarray, outline: np.ndarray, x: float, y: float) -> tuple[float, float, int]:
+def _best_circle(
+    cells: np.ndarray, outline: np.ndarray, x: float, y: float, least: int
+) -> tuple[float, float, int]:
     """Of the circles centred near where the rays start, the one with the most cells and outline."""
     worth = np.cumsum(cells * _DISTANCES, axis=1) + OUTLINE_WORTH * outline * _DISTANCES
     worth += np.cumsum(_pardon(cells) * _DISTANCES, axis=1)[:, (CAVITY * _DISTANCES).astype(int)]
     by_radius = sliding_window_view(worth, len(RADII), axis=1)
     totals = by_radius[np.arange(len(_ANGLES))[:, None], RADII[0] + _OUTWARD].sum(axis=0)  # [shifts, radii]
+    totals[:, least > RADII] = -np.inf
     shift, radius = np.unravel_index(totals.argmax(), totals.shape)
     return float(x + _SHIFTS[shift, 0]), float(y + _SHIFTS[shift, 1]), int(RADII[radius])
 

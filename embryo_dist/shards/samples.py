@@ -24,7 +24,7 @@ def read_samples(source: SourceOptions, preprocessing: Preprocessing) -> Iterato
         patients = imaged["patient"].to_dict() | dict(known.get("patient", {}))
         cycles = dict(known.get("cycle", {}))
         embryos = set(imaged.index)
-        cutter = Cutter.of(source, preprocessing, embryos)
+        cutter = Cutter.of(source, preprocessing, embryos).fitted(index, embryos, preprocessing)
         total = len(embryos) * max(len(preprocessing.hpi), 1)
         yield from index.unreadable
         for result in cutter.cut(track(moments(index, preprocessing, embryos), "reading", total)):

@@ -18,7 +18,7 @@ def as_format_1(folder):
     write_table(read_table(folder / "samples.csv").drop(columns="phash"), folder / "samples.csv")
     manifest = json.loads((folder / "manifest.json").read_text())
     del manifest["classes"]
-    manifest["preprocessing"].pop("camera", None)
+    manifest["preprocessing"].pop("camera")
     digest = hashlib.sha256((folder / "samples.csv").read_bytes()).hexdigest()
     save(folder / "manifest.json", json.dumps(manifest | {"format": 1, "samples_sha256": digest}))
 

@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -73,3 +74,18 @@ def test_a_blank_frame_of_any_shape_is_empty(shape, grey, noise):
     assert not found.present
     assert 0 <= found.confidence < 0.5
     assert 0 <= found.x <= shape[1] and 0 <= found.y <= shape[0]
+
+
+def test_two_embryos_are_told_from_one(synthetic):
+    assert all(locate(marked.frame).alone for marked in synthetic)
+    assert not any(locate(wells.side_by_side(*pair)).alone for pair in itertools.pairwise(synthetic[:8]))
+
+
+def test_two_real_embryos_are_told_from_one(real, real_data):
+    assert not any(locate(wells.side_by_side(*pair)).alone for pair in itertools.pairwise(real[:14]))
+    paths = [
+        *wells.real_paths(real_data),
+        *real_data.glob("sfu/images/*"),
+        *real_data.glob("graded/images/*"),
+    ]
+    assert [path.name for path in paths if not locate(wells.read(path)).alone] == []

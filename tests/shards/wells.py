@@ -70,6 +70,22 @@ def synthetic_empty_frames(count, seed=0):
     return [microscope.photograph(well, None, well.centre, rng.uniform(70, 160), rng)[1] for well in empty]
 
 
+def field(marked, share, side=300):
+    """The embryo alone on a plain ground, in the middle of a frame of which it spans this share."""
+    zoom, middle = share * side / marked.diameter, side / 2
+    affine = np.array([[zoom, 0, middle - zoom * marked.x], [0, zoom, middle - zoom * marked.y]])
+    frame = cv2.warpAffine(cv2.GaussianBlur(marked.frame, (0, 0), 0.3 / zoom), affine, (side, side))
+    disc = cv2.circle(np.zeros((side, side), np.float32), (side // 2,) * 2, round(0.55 * share * side), 1, -1)
+    ground = np.median(frame[disc > 0])
+    return _bytes(ground + cv2.GaussianBlur(disc, (0, 0), share * side / 80) * (frame - ground))
+
+
+def side_by_side(one, other):
+    """Two embryos that all but touch."""
+    left, right = (field(marked, 0.45).astype(float) for marked in (one, other))
+    return _bytes(np.hstack([left[:, :226], right[:, 74:] * left[0, 0] / right[0, 0]]))
+
+
 def _bytes(values):
     return np.clip(np.rint(values), 0, 255).astype(np.uint8)
 
