@@ -7,6 +7,7 @@ answers on half of the STORK embryos, and each frame is scored by the one that n
 """
 
 import argparse
+import itertools
 import shutil
 import tempfile
 import time
@@ -71,6 +72,15 @@ def report(data, finder):
     print(f"{(time.process_time() - began) / len(frames) * 1000:.1f} CPU ms a 500 px frame")
 
 
+def report_pairs(data):
+    """Only the locator looks for a second embryo."""
+    paths = [*wells.real_paths(data), *data.glob("sfu/images/*"), *data.glob("graded/images/*")]
+    singles = [locate(wells.read(path)) for path in paths]
+    pairs = [locate(wells.side_by_side(*two)) for two in itertools.combinations(wells.marked_frames(data), 2)]
+    for name, found in (("real frames of one embryo", singles), ("two pasted side by side", pairs)):
+        print(f"{name}: {sum(not at.alone for at in found)} of {len(found)} called two embryos")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -81,6 +91,7 @@ def main():
         report(
             options.data, cross_validated(options.data, Path(scratch)) if options.cnn else lambda _: locate
         )
+    report_pairs(options.data)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def central_image(sample: Pixels, colour: bool) -> Pixels:
 
 def sample_phash(frame: Pixels, stored: Pixels) -> str:
     """What samples.csv lists. The frame's hash outlasts another crop; the crop's finds it without a frame."""
-    return " ".join(dict.fromkeys([phash(frame), phash(stored)]))
+    return phash(frame) if np.array_equal(frame, stored) else f"{phash(frame)} {phash(stored)}"
 
 
 def image_hashes(shards: Shards, rows: NDArray[np.int64] | None = None) -> list[str]:
