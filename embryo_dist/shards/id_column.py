@@ -12,6 +12,7 @@ from embryo_dist.shards.identifiers import match
 from embryo_dist.shards.sources.pattern import Pattern
 from embryo_dist.terminal import say
 
+FEWEST_MATCHES = 5
 # The ways in which the columns that we know can spell an image's id, likeliest first.
 _SPELLINGS = (("embryo",), ("slide", "well"), ("slide", "embryo"), ("patient", "embryo"), ("slide",))
 
@@ -31,13 +32,15 @@ def read_ids(
     if is_named or meant.nunique() == most:
         return usual, None
 
+    # Another column must fit most of the images, and more than a few cells that could do so by chance.
+    enough = max(most, min(len(table), 2 * FEWEST_MATCHES)) / 2
     rivals = {}
     for name in table.columns.difference(["embryo", "well"]):
-        if 2 * table[name].nunique() > most:
+        if table[name].nunique() > enough:
             other = _meant(table[name], source, embryos)
-            # A column that fits more rows is the id if the usual one fits few, or agrees with it.
+            # And more than the usual column: twice as many, if the two disagree.
             agrees = other[meant.notna()].equals(meant.dropna())
-            if 2 * other.nunique() > max(most, 2 * meant.nunique() if agrees else 4 * meant.nunique()):
+            if other.nunique() > max(enough, meant.nunique() * (1 if agrees else 2)):
                 rivals[name] = other
     if not rivals:
         return usual, None

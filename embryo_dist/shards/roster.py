@@ -46,9 +46,11 @@ def make_roster(
     roster = describe(config, imaged, earlier.index)
     classes = inherited((old and old.manifest.classes) or {}, config.classes, roster.columns)
     fresh = {*roster, *classes}
-    # A map that replaces its own column has already been applied to the old rows.
-    in_place = {name: grouping for name, grouping in classes.items() if name == heading(grouping.column)}
-    roster = group_grades(roster, {name: in_place[name] for name in in_place if name in roster or not old})
+    # A column that a map replaces holds grades in the new rows alone.
+    replaced = {name for name, grouping in classes.items() if name == heading(grouping.column)}
+    early = {name: grouping for name, grouping in classes.items() if heading(grouping.column) in replaced}
+    readable = {name: early[name] for name in early if heading(early[name].column) in roster or not old}
+    roster = group_grades(roster, readable)
     if config.group_by == "embryo":
         # One name under two labels may be one embryo. Old patients stay.
         names = imaged["name"].reindex(roster.index).fillna(roster.index.to_series())
@@ -57,7 +59,7 @@ def make_roster(
         roster = _keep_earlier(roster, earlier)
         if old.manifest.classes is None:
             check_unrecorded(earlier, roster, [name for name in earlier if name not in IDENTITY], fresh)
-    roster = group_grades(roster, {name: classes[name] for name in classes if name not in in_place})
+    roster = group_grades(roster, {name: classes[name] for name in classes if name not in early})
     known = imaged.index.union(earlier.index)
     no_images, no_row = roster.index.difference(known), imaged.index.difference(roster.index)
     if len(no_row) == len(imaged):

@@ -19,6 +19,8 @@ ONE_MOVE_IN, MOST_MOVES = 20, 25
 """Labels may move one patient in 20 into a split, and as many out. So any two tables share 90% of it."""
 FEWEST_MOVES = 2
 """In a split too small for that, so many may move to supply a class that would be lacking."""
+MOST_TRIED = 200
+"""How many patients of each class are tried for a move."""
 NEAR_ENOUGH = 0.005
 """A class whose share is off by less is balanced."""
 _OPEN, _TRAIN, _VAL, _TEST = -1, 0, 1, 2
@@ -110,16 +112,24 @@ def _balance(
         off = np.maximum(np.abs(samples / all_samples - share) - NEAR_ENOUGH, 0) * bool(moves)
         return np.sum(MOST_CLASSES * lacking + off**2, axis=-1)
 
-    left = np.full(2, moves or FEWEST_MOVES)  # Moves in, and moves out.
-    while len(movable := np.flatnonzero(free & (left[inside.astype(int)] > 0))):
-        held = tallies[inside].sum(axis=0)
-        after = cost(held + np.where(inside[movable], -1, 1)[:, None, None] * tallies[movable])
+    tried = _first_of_each_class(counts, free & inside) | _first_of_each_class(counts, free & ~inside)
+    held, left = tallies[inside].sum(axis=0), np.full(2, moves or FEWEST_MOVES)  # Moves in, and moves out.
+    while len(movable := np.flatnonzero(tried & (left[inside.astype(int)] > 0))):
+        options = held + np.where(inside[movable], -1, 1)[:, None, None] * tallies[movable]
+        after = cost(options)
         if after.min() >= cost(held):
             break
-        best = movable[after.argmin()]
+        best, held = movable[after.argmin()], options[after.argmin()]
         left[int(inside[best])] -= 1
         inside[best] ^= True
     return inside
+
+
+def _first_of_each_class(counts: np.ndarray, eligible: np.ndarray) -> np.ndarray:
+    chosen = np.zeros(len(counts), bool)
+    for stratum in counts.T:
+        chosen[np.flatnonzero(eligible & (stratum > 0))[:MOST_TRIED]] = True
+    return chosen
 
 
 def assign_folds(samples: pd.DataFrame, groups: pd.Series, labels: list[str], folds: int) -> np.ndarray:

@@ -48,8 +48,9 @@ def verify_shards(config: VerifyConfig) -> Shards:
         expected = dict(zip(rows["key"] + ".npy", rows["offset"] + math.prod(shards.shape), strict=True))
         if ends != expected or (rows["split"] != shard.split).any():
             raise Damaged(f"Shard {shard.name}", "does not hold what samples.csv says")
+    patients = samples["patient"].map(loose if shards.manifest.group_by == "patient" else str)
     sharing = {
-        "A patient": samples["patient"].map(loose),
+        "A patient": patients,
         "A copy of an image": group_copies(listed_hashes(samples)),
     }
     for what, groups in sharing.items():

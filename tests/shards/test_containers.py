@@ -66,6 +66,17 @@ def test_moments_are_never_taken_for_planes(tmp_path):
     assert pixels_of(build(tmp_path / "out", images=path, **HOURLY), "E1")[0, 0].tolist() == [100]
 
 
+@pytest.mark.parametrize("kind", [{"imagej": True}, {"ome": True}, {}])
+@pytest.mark.parametrize("kept", [0.3, 0.6, 0.9])
+def test_a_hyperstack_that_is_cut_off_never_gives_other_pixels(tmp_path, kind, kept):
+    (tmp_path / "frames").mkdir()
+    data = hyperstack(tmp_path / "frames/whole.tif", "TZ", (12, 3), **kind).read_bytes()
+    save(tmp_path / "frames/cut.tif", data[: int(kept * len(data))])
+    shards = build(tmp_path / "out", images=tmp_path / "frames", **HOURLY)
+    assert {*shards.samples["embryo"], *reasons(shards)} == {"whole", "cut"}
+    assert (shards.read(shards.samples.index)[:, 0, 0] == [100, 102, 104]).all()
+
+
 def test_several_wells_in_one_tiff_are_never_taken_for_one(tmp_path):
     with tifffile.TiffWriter(tmp_path / "E1.tif", ome=True) as tiff:
         for well in range(3):

@@ -87,9 +87,9 @@ def test_classes_follow_corrected_grades_through_every_extension(tmp_path):
 
 
 def test_a_map_that_replaces_its_column_is_applied_once(tmp_path):
-    build(tmp_path / "old", **graded(tmp_path, "AC"), classes={"grade": QUALITY["quality"]})
+    build(tmp_path / "old", **graded(tmp_path, "AC"), classes=QUALITY | {"grade": QUALITY["quality"]})
     new = build(tmp_path / "new", **graded(tmp_path, "C"), extend=tmp_path / "old")
-    assert column(new, "grade") == {"E0": "low", "E1": "low"}
+    assert column(new, "grade") == column(new, "quality") == {"E0": "low", "E1": "low"}
 
 
 def test_format_1_asks_for_the_classes_when_grades_change(tmp_path):

@@ -226,3 +226,8 @@ def test_an_id_is_never_guessed(tmp_path, text, message):
 def test_a_row_number_does_not_outvote_an_id_with_a_typo(tmp_path):
     path = save(tmp_path / "t.csv", "No,Embryo,quality\n1,3,good\n2,1,poor\n3,22,fair\n")
     assert read(path, ["1", "2", "3"])["quality"].to_dict() == {"3": "good", "1": "poor", "22": "fair"}
+
+
+def test_a_few_numbers_that_match_by_chance_are_not_the_id(tmp_path):
+    rows = "".join(f"E{number},{30 + number}\n" for number in range(12))
+    assert "E1" in read(save(tmp_path / "t.csv", f"embryo,age\n{rows}"), ["31", "32"]).index

@@ -47,6 +47,8 @@ def _layout(tiff: tifffile.TiffFile) -> tuple[np.ndarray, str]:
     """The numbers of the pages, -1 for one that is not in this file, and the letter of each axis."""
     if not (tiff.pages.is_multipage or tiff.is_imagej):  # Its header may describe a thousand other files.
         return np.array(0), ""
+    if tiff.is_imagej and tiff.series[0].kind == "generic":  # tifffile has had to give up the axes.
+        raise Unreadable("it holds fewer images than its header says")
     size, path = tiff.pages.first.shape, tiff.filehandle.path
     full_size = [series for series in tiff.series if series.keyframe.shape == size]  # Others are previews.
     series = full_size[0]
