@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo lint test test-slow test-gpu benchmark docs
+.PHONY: install demo lint test test-slow test-gpu check-gpu benchmark docs
 
 install: .venv/installed
 
@@ -27,6 +27,9 @@ test-slow: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+check-gpu: install
+	$(BIN)/python -m benchmarks.check_gpu
 
 benchmark: install
 	$(BIN)/python -m benchmarks.train

@@ -9,7 +9,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_configure(config):
-    if config.option.markexpr != "gpu":  # The other tests start more ranks than a machine may have GPUs.
+    if not config.option.markexpr.startswith(
+        "gpu"
+    ):  # The other tests start more ranks than a machine may have GPUs.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

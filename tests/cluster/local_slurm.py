@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from embryo_dist.cluster.slurm import ENDED
@@ -23,6 +24,22 @@ def ask(*command):
 
 def job_field(job, name):
     return ask("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={name}")
+
+
+def tasks_of(job):
+    """srun's tasks, without their children: all that proctrack/cgroup, Slurm's default, would signal."""
+    tasks = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            variables = process.environ()
+            ours = variables.get("SLURM_CONF") == os.environ["SLURM_CONF"] and "SLURM_STEP_ID" in variables
+            if ours and (variables["SLURM_JOB_ID"], variables["SLURM_TASK_PID"]) == (
+                str(job),
+                str(process.pid),
+            ):
+                tasks.append(process)
+    assert tasks
+    return tasks
 
 
 def wait_for_end(job):

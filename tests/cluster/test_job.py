@@ -1,6 +1,5 @@
 """The job script on a real Slurm. A few lines of shell stand in for the command."""
 
-import os
 import shutil
 import signal
 import sys
@@ -15,7 +14,7 @@ from embryo_dist.config.schema import RECIPES
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
 from tests.cluster.isolation import wait_for
-from tests.cluster.local_slurm import CPUS, ask, job_field, running_slurm, wait_for_end
+from tests.cluster.local_slurm import CPUS, ask, job_field, running_slurm, tasks_of, wait_for_end
 
 AWKWARD = """it's a "run" $(touch here) `id` #1 100%j é"""
 
@@ -28,7 +27,6 @@ echo "CPUs $SLURM_CPUS_ON_NODE, rank ${RANK-none} of ${WORLD_SIZE-none}, local $
 # The first node is slow to save, and must be given the time.
 trap '((NODE_RANK)) || sleep 1; touch "$out/saved-$NODE_RANK"; exit 75' USR1 TERM
 [[ -n $DEAF ]] && trap '' USR1 TERM
-echo "$SLURM_TASK_PID" >"$out/task-$NODE_RANK"
 touch "$out/running-$NODE_RANK"
 [[ -n $ENDS && $NODE_RANK == 0 ]] && until [[ -e $out/running-1 ]]; do sleep 0.1; done && exit $ENDS
 while :; do sleep 0.1; done
@@ -96,11 +94,10 @@ def test_a_signalled_job_saves_and_requeues_and_a_cancelled_one_only_saves(start
 
 @pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM], ids=["USR1", "TERM"])
 def test_a_signal_to_the_task_alone_reaches_the_command(start, number):
-    """As under proctrack/cgroup, Slurm's default. This Slurm's linuxproc would signal the children too."""
     job, out, _ = start(nodes=2, cpus=1)
     wait_until_running(out, 2)
-    for file in out.glob("task-*"):
-        os.kill(int(file.read_text()), number)
+    for task in tasks_of(job):
+        task.send_signal(number)
     wait_for((out / "saved-0").exists, 30)
     assert wait_for_end(job) == "COMPLETED"
     assert job_field(job, "RestartCnt") == "1"

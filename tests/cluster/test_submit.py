@@ -2,6 +2,7 @@ import dataclasses
 import os
 import re
 import shlex
+import signal
 import subprocess
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
-from embryo_dist import SubmitConfig, TrainConfig, UserError, submit, train
+from embryo_dist import BuildConfig, SubmitConfig, TrainConfig, UserError, build_shards, submit, train
 from embryo_dist.cli import main
 from embryo_dist.cluster import slurm
 from embryo_dist.config.cluster import Profile
@@ -18,7 +19,7 @@ from embryo_dist.config.schema import to_yaml
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import open_shards
 from tests.cluster.isolation import wait_for
-from tests.cluster.local_slurm import ask, job_field, running_slurm
+from tests.cluster.local_slurm import job_field, running_slurm, tasks_of
 from tests.tune.faint import faint_shards
 
 ROOT = Path(__file__).parents[2]
@@ -160,7 +161,8 @@ def test_a_signalled_two_node_job_requeues_and_gets_the_unbroken_result(tmp_path
         assert job.log.is_relative_to(run.folder)
 
         wait_for(lambda: run.config_file.exists() or job_field(job.number, "State") in slurm.ENDED)
-        ask("scancel", "--signal=USR1", str(job.number))
+        for task in tasks_of(job.number):
+            task.send_signal(signal.SIGUSR1)
         slurm.follow(job.number, job.log)
         assert job_field(job.number, "RestartCnt") == "1"
 
@@ -174,3 +176,22 @@ def test_a_signalled_two_node_job_requeues_and_gets_the_unbroken_result(tmp_path
     ours, theirs = load_file(run.model_file), load_file(Run(unbroken.out).model_file)
     assert ours.keys() == theirs.keys()
     assert all((ours[name] == theirs[name]).all() for name in ours)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_real_frames_on_two_nodes_requeue_on_a_cgroup_sites_signal(real_data, tmp_path, capsys):
+    source = {"images": real_data / "graded/images", "labels": real_data / "graded/labels.csv"}
+    build_shards(BuildConfig(**source, group_by="embryo", out=tmp_path / "shards"))
+    run = Run(tmp_path / "run")
+    command = ["train", "--data", str(tmp_path / "shards"), "--task", "grade", "--out", str(run.folder)]
+    small = ["--backbone", "test_resnet", "--no-pretrained", "--epochs", "4"]
+    with running_slurm():
+        job = submit(SubmitConfig(command=command + small, nodes=2, gpus=1))
+        wait_for(lambda: run.metrics_file.exists() and run.metrics_file.read_text())
+        for task in tasks_of(job.number):
+            task.send_signal(signal.SIGUSR1)
+        slurm.follow(job.number, job.log)
+        assert job_field(job.number, "RestartCnt") == "1"
+    assert re.search(r"resuming from step [1-9]", capsys.readouterr().out)
+    assert run.report_file.exists() and run.config().batch_size == 32

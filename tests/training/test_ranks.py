@@ -1,5 +1,6 @@
 """For a given batch size, the number of ranks and the engine change the speed and not the mathematics."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -7,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from pytorch_metric_learning.losses import NTXentLoss, SupConLoss
 
+from embryo_dist.distributed import zero
+from embryo_dist.distributed.launch import launch
 from embryo_dist.distributed.world import alone
 from embryo_dist.training.methods import make_lesson
 from embryo_dist.training.plan import plan
-from embryo_dist.training.stages import begun
+from embryo_dist.training.stages import begun, first_stage
 from tests import packing
 from tests.training.stepping import default_dtype, on_ranks, take_steps, tiny
 
@@ -115,6 +118,33 @@ def test_cached_gradients_equal_uncached_ones_without_batch_statistics(sgd):
 
 
 @pytest.mark.slow
-def test_a_compiled_encoder_keeps_global_statistics(sgd, tmp_path):
+def test_a_compiled_encoder_keeps_global_statistics(sgd, tmp_path, capfd):
     cases = {how: (sgd(how, batch_size=7, compile=how), 2, torch.float32) for how in ("always", "never")}
     torch.testing.assert_close(*on_ranks(cases, 2, tmp_path).values(), rtol=1e-3, atol=1e-4)
+    assert "the compiled encoder passed" in capfd.readouterr().out
+
+
+def whole_tensors_alive(config, world):
+    """The most whole tensors that a rank holds at once, of those that ZeRO gathers for it."""
+    alive, most = weakref.WeakValueDictionary(), 0
+
+    def counted(gather):
+        def gathered(*arguments):
+            nonlocal most
+            tensor = gather(*arguments)
+            alive[id(tensor)] = tensor
+            most = max(most, len(alive))
+            return tensor
+
+        return gathered
+
+    zero.ZeRO.moment, zero._Gathered.__getitem__ = map(
+        counted, (zero.ZeRO.moment, zero._Gathered.__getitem__)
+    )
+    list(first_stage(plan(config, world.size), world))
+    yield {"most": world.all_gather(most)}
+
+
+def test_zero_validates_and_saves_a_tensor_at_a_time(sgd):
+    (found,) = launch(whole_tensors_alive, sgd("gathered", engine="zero3", checkpoint_every=2), 2)
+    assert all(0 < most <= 3 for most in found["most"])
