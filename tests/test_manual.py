@@ -80,6 +80,8 @@ def stand_ins(tmp_path_factory):
             "train --data data --wandb disabled --task quality --out runs/quality",
         ):
             run(line.split())
+        Path("shared").mkdir()
+        shutil.copy("runs/day5/model.safetensors", "shared")
     return folder
 
 

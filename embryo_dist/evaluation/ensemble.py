@@ -50,7 +50,7 @@ def meaning(cards: list[Card]) -> str:
         f"{card.task} is {card.classes[-1]} (not {' or '.join(card.classes[:-1])})" for card in asked
     )
     better = _better_class(asked[-1])
-    warning = f", so it is not the best: {better} is the better class" if better else ""
+    warning = f", but the best class is {better}" if better else ""
     return f"The score is the probability that {events}. Rank 1 has the highest score{warning}."
 
 

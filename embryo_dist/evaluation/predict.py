@@ -28,7 +28,7 @@ from embryo_dist.files import atomic, make_folder
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card, Model
 from embryo_dist.outputs import check_output, gradcam_pictures, scores_table
-from embryo_dist.shards.cropping import EMPTY_WELL
+from embryo_dist.shards.cropping import EMPTY_WELL, TWO_EMBRYOS
 from embryo_dist.shards.reading import Pixels
 from embryo_dist.shards.samples import Sample, read_samples
 from embryo_dist.tables import write_table
@@ -74,7 +74,7 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     embryos = _embryos(met, scores.values())
     read, unread = embryos.index[embryos["reason"] == ""], embryos["reason"].value_counts().index
     noun = sample_noun(cards[0].preprocessing)
-    if read.empty and EMPTY_WELL not in unread:
+    if read.empty and not {EMPTY_WELL, TWO_EMBRYOS} & set(unread):
         raise UserError(
             f"No {noun} could be read ({', '.join(unread[:2])}): check the frames, and that --pattern "
             "tells the embryos, planes and times apart as it did for the shards."

@@ -189,7 +189,7 @@ def test_predict_imports_nothing_that_only_reports_need():
 
 def test_a_model_whose_score_is_of_a_worse_class_says_so():
     said = meaning([card(3, task="grade")])
-    assert "that grade is c (not a or b)" in said and "it is not the best: a is the better class" in said
+    assert "that grade is c (not a or b)" in said and "but the best class is a" in said
 
 
 def test_an_ensemble_of_three_classes_calls_by_its_mean_shares():

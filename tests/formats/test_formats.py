@@ -1,4 +1,4 @@
-"""Synthetic files that format 1 stored must open, whole, in every release. Never write them again."""
+"""Synthetic files that each format stored must open, whole, in every release. Never write them again."""
 
 import hashlib
 import shutil
@@ -12,6 +12,7 @@ import torch
 
 from embryo_dist import TrainConfig, VerifyConfig, train, verify_shards
 from embryo_dist.evaluation.features import over_symmetries
+from embryo_dist.evaluation.outliers import excess
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import load_model
 from embryo_dist.runs import Run
@@ -39,7 +40,20 @@ def test_a_model_gives_the_scores_that_it_gave():
     scores = over_symmetries(model, as_images(torch.from_numpy(shards.read(rows)))).softmax(1)[:, -1]
     assert scores.tolist() == pytest.approx(list(expected["score"].astype(float)), abs=1e-3)
     assert (model.card.task, model.card.hpi, model.card.classes[-1]) == ("viability", 115, "viable")
+    assert (model.format, model.summary) == (1, {})
     assert model.card.preprocessing == shards.manifest.preprocessing
+
+
+def test_a_model_of_format_2_scores_and_withholds_as_it_did():
+    folder = STORED.with_name("2")
+    model, sample = load_model(folder / "model.safetensors"), np.load(folder / "sample.npy")
+    pixels = np.stack([sample, 255 - sample, sample // 3])
+    with torch.no_grad():
+        features = over_symmetries(model.encoder, as_images(torch.from_numpy(pixels)))
+        assert model.classifier(features).softmax(1)[0, -1].item() == pytest.approx(0.701, abs=1e-3)
+    found = excess(model.summary, pixels.__getitem__, np.arange(3), features)
+    assert found.tolist() == pytest.approx([0.524, 2.096, 2.348], rel=0.01)
+    assert (model.format, model.card.preprocessing.camera.frame) == (2, (250, 250))
 
 
 def test_a_checkpoint_resumes_to_the_model_that_it_led_to(tmp_path, capsys):
