@@ -4,12 +4,14 @@ It is a table. A row says that a `patient` of some `shards` served in a `split`,
 of her images. A run keeps it in images.csv, and lists its patients in patients.csv.
 """
 
+import hashlib
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from embryo_dist.errors import UserError
+from embryo_dist.models.saved import load_card
 from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.copies import image_hashes
 from embryo_dist.shards.reading import Shards, open_shards
@@ -28,9 +30,11 @@ def record_of(samples: pd.DataFrame, shards: Shards) -> pd.DataFrame:
 
 def read_record(model: Path, shards: Shards) -> pd.DataFrame:
     """What a run or a model file has seen, ready to be compared with `shards`."""
-    run = find_model(model).run
-    if not run or not (run.patients_file.exists() or run.images_file.exists()):
-        return _record(pd.DataFrame({"split": [UNKNOWN]}))
+    source = find_model(model)
+    if not (run := source.run) or not (run.patients_file.exists() or run.images_file.exists()):
+        at_home = load_card(source.file).trained_on == training_digest(shards)
+        known = record_of(shards.samples if at_home else shards.samples[:0], shards)
+        return pd.concat([known, _record(pd.DataFrame({"split": [UNKNOWN]}))], ignore_index=True)
     record = read_table(run.images_file) if run.images_file.exists() else _recovered(run, shards, ())
     if run.patients_file.exists():
         listed = read_table(run.patients_file).merge(patient_list(record), how="left", indicator=True)
@@ -41,6 +45,12 @@ def read_record(model: Path, shards: Shards) -> pd.DataFrame:
 def patient_list(record: pd.DataFrame) -> pd.DataFrame:
     """patients.csv: everyone who trained the model, or steered it through validation."""
     return record.loc[record["split"].isin(["train", "val"]), ["patient", "split"]].drop_duplicates()
+
+
+def training_digest(shards: Shards) -> str:
+    """All that a model file keeps of its shards."""
+    tars = [shard.sha256 for shard in shards.manifest.shards if shard.split == "train"]
+    return hashlib.sha256("".join(tars).encode()).hexdigest()
 
 
 def is_of(record: pd.DataFrame, shards: Shards) -> pd.Series:

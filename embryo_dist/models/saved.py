@@ -34,6 +34,8 @@ class Card:
     """With more classes, each one's share of validation: the call is the class most above its share."""
     calibrated: bool = False
     """Whether the threshold, and a calibration that is part of the classifier, were fitted on validation."""
+    trained_on: str | None = None
+    """One SHA-256 of the whole training split, by which the model knows its own shards and no one in them."""
 
 
 class Model(nn.Module):

@@ -15,7 +15,7 @@ from embryo_dist.distributed.launch import count_ranks
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import blind, find_overlap
 from embryo_dist.evaluation.checks import check_report_options
-from embryo_dist.evaluation.seen import patient_list, read_record, record_of
+from embryo_dist.evaluation.seen import patient_list, read_record, record_of, training_digest
 from embryo_dist.models import pretrained
 from embryo_dist.models.dry_run import dry_run
 from embryo_dist.models.saved import Card, load_card
@@ -65,6 +65,7 @@ class Plan:
             task=self.config.task,
             hpi=self.config.hpi,
             classes=self.task.classes if self.task else (),
+            trained_on=training_digest(self.shards),
         )
 
 

@@ -163,6 +163,12 @@ def test_a_model_file_is_enough_and_every_report_says_what_is_unchecked(ancestor
         assert "Overlap could not be checked" in text and "all new to" not in text
 
 
+def test_a_model_file_alone_still_knows_its_own_shards(ancestor, tmp_path):
+    model = shutil.copy(ancestor.model_file, tmp_path / "shared.safetensors")
+    results = on(model, shutil.copytree(ancestor.config().data, tmp_path / "moved"))
+    assert (results["split"], results["test"]["embryos"]) == ("test", len(TESTED))
+
+
 def test_a_model_file_within_its_run_is_checked_and_holds_no_record(ancestor, tmp_path):
     with pytest.raises(UserError, match="already seen"):
         on(ancestor.model_file, shards(tmp_path / "away", test=TRAINED))
