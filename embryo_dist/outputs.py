@@ -187,8 +187,11 @@ def check_output(
         raise UserError(f"{folder} holds {holder.noun}: {fix}.")
 
     begun, sources = output.is_in(folder), {Path(place).resolve() for place in inputs if place}
-    if not begun and (within := sources & {folder.resolve(), *folder.resolve().parents}):
-        raise UserError(f"{output.maker} reads {min(within)}, and writes nothing there: {fix}.")
+    for place in () if begun else (folder.resolve(), *folder.resolve().parents):
+        if place in sources:
+            raise UserError(f"{output.maker} reads {place}, and writes nothing there: {fix}.")
+        if output in (RUN, EVALUATION) and any(kind.is_in(place) for kind in (RUN, SWEEP, STUDY)):
+            break  # A part of work that was begun there.
     for pattern, recognise in output.files.items():
         for path in folder.glob(pattern):
             if path.resolve() in sources:

@@ -60,6 +60,7 @@ def test_no_work_begins_among_its_inputs_but_work_that_is_there_carries_on(run):
     with pytest.raises(UserError, match="writes nothing there"):
         check_output(outputs.RUN, run.parent / "new" / "deeper", inputs)
     check_output(outputs.RUN, run, inputs)
+    check_output(outputs.EVALUATION, run / "evaluations" / "new", inputs)
 
 
 def test_export_and_dashboard_are_guarded(run, tmp_path):

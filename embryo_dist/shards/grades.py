@@ -30,7 +30,7 @@ _OUTCOMES = {word: level for level, words in _LEVELS.items() for word in words}
 
 _NEUTRAL = ("quality", "grade", "embryo", "prognosis")
 _NOT = r"(?:non|not|no|un|in) ?"
-_DISEASE = r"(?:cancer|tumou?r|malignant|gleason ?[3-5])"
+_DISEASE = r"(?:cancer|tumou?r|malignant|gleason ?([3-5]))"
 _FAULT = re.compile(
     rf"\b(?:{'|'.join(_BAD)}|{_NOT}(?:{'|'.join(_GOOD)})|risk|loss)\b|aneuploid|mosaic|fragment|multinucl"
 )
@@ -84,7 +84,7 @@ def _outcomes(words: Sequence[str]) -> list[Merit]:
 def _findings(words: Sequence[str]) -> list[Merit]:
     """In pathology, the score is that of the disease."""
     found = _matches(f"({_DISEASE})|benign|normal|healthy|{_NOT}{_DISEASE}", words)
-    return [(bool(each[1]),) for each in found]
+    return [(bool(each[1]), int(each[2] or 0)) for each in found]
 
 
 def _letters(words: Sequence[str]) -> list[Merit]:

@@ -54,6 +54,7 @@ def test_the_favourable_word_is_the_positive_class(classes, tmp_path):
         "fertilised, unfertilised",
         "normal, abnormal",
         "tumour, normal",
+        "gleason5, gleason4, gleason3, benign",
         "1, -1",
         "t, f",
     ],
