@@ -125,9 +125,11 @@ class _Search:
     def has_another(self, first: _Circle) -> bool:
         """Whether a second circle of much the same size lies clear of `first`, and within the frame."""
         cells = cv2.circle(self.cells.copy(), (round(first.x), round(first.y)), first.radius + 2, -1, -1)
-        least = max(round(SMALLEST * first.radius), RADII[0])
+        least, needed = max(round(SMALLEST * first.radius), RADII[0]), FULLNESS * np.pi * first.radius**2
+        if np.maximum(cells, 0).sum() < 2 * needed:  # As in most frames: too few cells are left.
+            return False
         x, y, worth = _fullest_disc(cells, least, first.radius / SMALLEST)
-        if worth < FULLNESS * np.pi * first.radius**2:
+        if worth < needed:
             return False
         second = replace(self, cells=cells).refine(x, y, RADII[0])
         height, width = cells.shape
