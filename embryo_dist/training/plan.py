@@ -170,7 +170,8 @@ def check_unchanged(job: Plan) -> None:
     if not run.config_file.exists():
         return
     earlier = run.config()
-    for name in (field.name for field in dataclasses.fields(Recipe)):
+    # The batch is first, as other defaults follow it.
+    for name in ("batch_size", *(field.name for field in dataclasses.fields(Recipe))):
         if getattr(earlier, name) != getattr(config, name):
             raise UserError(
                 f"{run.folder} holds a run with {flag(name)} {getattr(earlier, name)}, not "
