@@ -3,6 +3,7 @@
 Every rank runs this on its share of a real batch, with BatchNorm's collectives as in training.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -99,12 +100,14 @@ def _errors(
         exact, plain = (_pass(encoder, timm, x, real, rounded) for rounded in (False, True))
     found = _pass(encoder, fast, x, real, bf16)
     ours, theirs = {}, {}
+    # Among n values, one ReLU that rounding happens to shut moves the gradients by about 1 / √n.
+    negligible = max(NEGLIGIBLE, (exact[OUTPUT].numel() or math.inf) ** -0.5)
     for name in exact | found:
         expected = exact.get(name, x.new_zeros(()))
         differences = [side.get(name, 0) - expected for side in (found, plain)]
         size, our, their = torch.stack([each.double().norm() for each in (expected, *differences)]).tolist()
         size = max(size, their, 1e-30)  # Some gradients are zero but for rounding.
-        ours[name], theirs[name] = our / size, their / size + NEGLIGIBLE
+        ours[name], theirs[name] = our / size, their / size + negligible
     return ours, theirs
 
 
