@@ -17,8 +17,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from embryo_dist.shards.reading import Pixels, Shards
 
@@ -108,6 +106,9 @@ def group_copies(hashes: Iterable[str]) -> NDArray[np.int64]:
 
 def components(size: int, one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """The connected component of each node of a graph, whose edges run from `one` to `other`."""
+    from scipy.sparse import coo_array  # Not at the top: `predict` would wait for it.
+    from scipy.sparse.csgraph import connected_components
+
     edges = coo_array((np.ones(len(one), bool), (one, other)), (size, size))
     labels: np.ndarray = connected_components(edges, directed=False)[1]
     return labels

@@ -7,7 +7,7 @@ from typing import IO
 
 from embryo_dist.config.shards import VerifyConfig
 from embryo_dist.errors import UserError
-from embryo_dist.shards.copies import group_copies, listed_hashes
+from embryo_dist.shards.copies import group_copies, image_hashes
 from embryo_dist.shards.identifiers import loose
 from embryo_dist.shards.manifest import Shard
 from embryo_dist.shards.reading import Shards, open_shards
@@ -48,16 +48,21 @@ def verify_shards(config: VerifyConfig) -> Shards:
         expected = dict(zip(rows["key"] + ".npy", rows["offset"] + math.prod(shards.shape), strict=True))
         if ends != expected or (rows["split"] != shard.split).any():
             raise Damaged(f"Shard {shard.name}", "does not hold what samples.csv says")
-    patients = samples["patient"].map(loose if shards.manifest.group_by == "patient" else str)
+    check_splits_apart(shards)
+    say(f"{config.shards} is whole: {len(samples):,} samples in {len(listed)} shards.")
+    return shards
+
+
+def check_splits_apart(shards: Shards) -> None:
+    """Refuse shards whose splits share a patient or an image, as builds of format 1 could."""
+    samples = shards.samples
     sharing = {
-        "A patient": patients,
-        "A copy of an image": group_copies(listed_hashes(samples)),
+        "A patient": samples["patient"].map(loose if shards.manifest.group_by == "patient" else str),
+        "A copy of an image": group_copies(image_hashes(shards)),
     }
     for what, groups in sharing.items():
         if (samples["split"].groupby(groups).nunique() > 1).any():
-            raise UserError(f"{what} is in two splits of {config.shards}: build the shards again.")
-    say(f"{config.shards} is whole: {len(samples):,} samples in {len(listed)} shards.")
-    return shards
+            raise UserError(f"{what} is in two splits of {shards.location}: build the shards again.")
 
 
 def _read_through(file: IO[bytes]) -> tuple[dict[str, int], str]:

@@ -49,7 +49,7 @@ def fit(lesson: Lesson, run: Run, execution: Execution) -> Generator[Line, None,
     if not (best := world.from_leader(best)):
         raise UserError(
             "The outputs had collapsed to one point at the end of every epoch, so there is no model: start "
-            "again in a new --out, with a lower --lr."
+            "again in a new --out, with a lower --lr or from pretrained weights."
         )
     return best
 

@@ -23,9 +23,13 @@ from embryo_dist.outputs import RUN, check_output
 from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.shards.task import Task, choose_column, choose_task, refolded
+from embryo_dist.shards.verify import check_splits_apart
 from embryo_dist.tables import read_table
 from embryo_dist.training.defaults import with_defaults
 from embryo_dist.training.store import Rows
+
+_apart: set[str] = set()
+"""The shards whose splits this process has checked. That reads every image, and a sweep plans many runs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +108,9 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
 
 def _data(config: TrainConfig, stored: TrainConfig | None) -> tuple[Shards, Task | None]:
     shards = open_shards(config.data)
+    if shards.manifest.format == 1 and not stored and shards.fingerprint not in _apart:
+        check_splits_apart(shards)
+        _apart.add(shards.fingerprint)
     if config.method == "simclr" and not shards.manifest.labels and not config.task and not config.folds:
         return shards, None
     positive = config.positive

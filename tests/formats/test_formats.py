@@ -1,6 +1,7 @@
 """Synthetic files that each format stored must open, whole, in every release. Never write them again."""
 
 import hashlib
+import json
 import shutil
 from pathlib import Path
 
@@ -10,16 +11,18 @@ import pytest
 import safetensors.torch
 import torch
 
-from embryo_dist import TrainConfig, VerifyConfig, train, verify_shards
+from embryo_dist import TrainConfig, UserError, VerifyConfig, train, verify_shards
 from embryo_dist.evaluation.features import over_symmetries
 from embryo_dist.evaluation.outliers import excess
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import load_model
 from embryo_dist.runs import Run
+from embryo_dist.shards.copies import find_copies
 from embryo_dist.shards.detector import load_detector
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.tables import read_table
 from embryo_dist.training import checkpoint
+from tests import packing
 
 STORED = Path(__file__).with_name("1")
 RECIPE = {"method": "ce", "backbone": "test_efficientnet", "pretrained": False, "unfreeze": 2, "epochs": 3}
@@ -78,3 +81,26 @@ def test_a_detector_finds_what_it_found():
     frame = cv2.imread(str(STORED / "frame.jpg"), cv2.IMREAD_GRAYSCALE)
     found = load_detector(STORED / "detector.safetensors")(frame)
     assert (found.x, found.y, found.diameter) == pytest.approx((141.04, 119.20, 110.47), abs=0.1)
+
+
+def test_shards_of_format_2_are_whole():
+    shards = verify_shards(VerifyConfig(shards=STORED.with_name("2") / "shards"))
+    assert (shards.manifest.format, shards.manifest.preprocessing.camera.frame) == (2, (250, 250))
+    assert shards.samples["split"].value_counts().to_dict() == {"test": 15, "val": 14, "train": 13}
+    assert (
+        hashlib.sha256(shards.read(np.arange(len(shards.samples)))).hexdigest().startswith("88d9015f98e93956")
+    )
+    assert list(find_copies(shards.samples["phash"][:3], shards.samples["phash"])) == [0, 1, 2]
+
+
+def test_a_new_run_refuses_shards_of_format_1_that_leak(tmp_path):
+    old = open_shards(STORED / "shards")
+    table, pixels = old.samples[["embryo", "patient", "split", "viability"]], old.read(np.arange(67))
+    trained, tested = (table.index[table["split"] == split][0] for split in ("train", "test"))
+    respelt, copied = table.copy(), pixels.copy()
+    respelt.loc[tested, "patient"], copied[tested] = f"{table['patient'][trained]}.", pixels[trained]
+    for what, contents in {"A patient": (pixels, respelt), "A copy of an image": (copied, table)}.items():
+        manifest = packing.pack(tmp_path / what, *contents) / "manifest.json"
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 1}))
+        with pytest.raises(UserError, match=f"{what} is in two splits"):
+            train(TrainConfig(data=manifest.parent, out=tmp_path / "run", **RECIPE))

@@ -194,3 +194,13 @@ def test_an_embryo_named_in_several_tars_stays_one(tmp_path):
         note = b'{"embryo": "E1", "hpi": %d}' % hour
         save(tmp_path / f"tars/{hour}.tar", packed([image(hour, "0.png"), ("0.json", note)]))
     assert build(tmp_path / "out", images=tmp_path / "tars").samples["embryo"].tolist() == ["E1", "E1"]
+
+
+def test_a_stack_within_a_tar_is_not_taken_for_its_first_page(tmp_path):
+    members = []
+    for name, pages in (("one", noise(1)), ("stack", np.stack([noise(2), noise(3)]))):
+        tifffile.imwrite(file := io.BytesIO(), pages, photometric="minisblack")
+        members.append((f"{name}.tif", file.getvalue()))
+    save(tmp_path / "tars/0.tar", packed(members))
+    shards = build(tmp_path / "out", images=tmp_path / "tars")
+    assert (list(shards.samples["embryo"]), reasons(shards)) == (["one"], {"stack": "unreadable image"})

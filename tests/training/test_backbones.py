@@ -13,7 +13,7 @@ from embryo_dist.runs import Run
 from embryo_dist.tables import read_table
 from tests.training.stepping import default_dtype, on_ranks, take_steps, tiny
 
-# The smallest member of each family, but for timm's `test_` models where there are real ones as small.
+# The smallest member of each family, or one close to it.
 FAMILIES = [
     "test_byobnet",
     "cait_xxs24_224",
@@ -119,7 +119,7 @@ def test_two_ranks_give_the_gradients_of_one(backbones, frames, tmp_path):
 @pytest.mark.parametrize("backbone", FAMILIES)
 def test_predict_gives_the_runs_own_scores(backbone, frames, tmp_path, capsys):
     run = Run(tmp_path / "run")
-    train(tiny(frames / "shards", run.folder, backbone=backbone, pretrained=False, batch_size=5, lr=1e-4))
+    train(tiny(frames / "shards", run.folder, backbone=backbone, pretrained=False, batch_size=5, lr=2e-3))
     assert run.report_file.exists(), capsys.readouterr().out
     scores = predict(PredictConfig(runs=(run.folder,), images=frames / "images", out=tmp_path / "scores.csv"))
     expected = read_table(run.predictions_file).set_index("embryo")["score"].astype(float)

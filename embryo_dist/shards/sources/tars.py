@@ -13,7 +13,7 @@ import numpy as np
 
 from embryo_dist.shards.frames import Frame, Unreadable
 from embryo_dist.shards.sources import images, tiffs
-from embryo_dist.shards.sources.decoding import MAX_PIXELS, TooLarge, decode_bytes, recolour
+from embryo_dist.shards.sources.decoding import MAX_PIXELS, TooLarge, decode_bytes, opened, recolour
 
 SUFFIXES = (".tar",)
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -122,6 +122,10 @@ def read(frame: Frame, colour: bool) -> np.ndarray:
         if size > 6 * MAX_PIXELS:
             raise TooLarge
         data = tar.read(size)
+    if data.startswith((b"II", b"MM")):
+        with opened(io.BytesIO(data)) as tiff:
+            if getattr(tiff, "is_animated", False):
+                raise Unreadable("a TIFF of several pages is not read within a tar: unpack it")
     if not data.startswith(np.lib.format.MAGIC_PREFIX):
         return decode_bytes(data, colour)
     try:
