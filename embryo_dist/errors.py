@@ -21,6 +21,10 @@ class Stalled(UserError):
     exit_status = Interrupted.exit_status
 
 
+class PeerLost(UserError):
+    """A collective broke because another rank had ended. That rank's own error is the cause."""
+
+
 class FastPathFailed(UserError):
     """An error may have left the GPU or DDP in any state: only new ranks can go on, with `option` changed."""
 

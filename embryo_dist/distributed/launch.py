@@ -17,7 +17,7 @@ from embryo_dist.distributed.gpus import count_gpus, shares_gpus
 from embryo_dist.distributed.signals import STOP, stop_request
 from embryo_dist.distributed.watchdog import SECONDS_TO_ANSWER, SLOW_SECONDS, TICK, stalled
 from embryo_dist.distributed.world import STORE_VARIABLE, World, is_rank, joined
-from embryo_dist.errors import FastPathFailed, Interrupted, UserError
+from embryo_dist.errors import FastPathFailed, Interrupted, PeerLost, UserError
 from embryo_dist.threads import cores
 
 Options = TypeVar("Options")
@@ -177,4 +177,6 @@ def _root_cause(failure: Exception, others: list[_Rank]) -> Exception:
             if isinstance(message := _receive(rank), Exception):
                 failures.append(message)
                 break
-    return next((each for each in failures if isinstance(each, UserError | OSError)), failure)
+    return min(
+        failures, key=lambda each: (isinstance(each, PeerLost), not isinstance(each, UserError | OSError))
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 import sys
 import threading
 import traceback
@@ -10,7 +11,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from embryo_dist import importing
-from embryo_dist.errors import UserError
+from embryo_dist.errors import PeerLost, UserError
+
+_BROKEN_CONNECTION = "Connection (closed|reset) by peer|remote process exit"
+"""As gloo and NCCL say it. gloo has no class of its own for this."""
 
 
 class _Launcher:
@@ -43,7 +47,12 @@ def _serve(launcher: _Launcher, work: Any, options: Any, stall_timeout: float) -
             world.barrier()  # No rank leaves while another may still need it.
     except (UserError, OSError) as error:
         return error
-    except (Exception, KeyboardInterrupt):
+    except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, RuntimeError) and re.search(_BROKEN_CONNECTION, str(error)):
+            return PeerLost(
+                f"Rank {os.environ['RANK']} lost its connection to another rank, so it stopped: the other "
+                "nodes' messages say why."
+            )
         return RuntimeError(f"Rank {os.environ['RANK']} failed.\n{traceback.format_exc()}")
     return None
 

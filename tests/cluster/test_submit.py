@@ -195,3 +195,30 @@ def test_real_frames_on_two_nodes_requeue_on_a_cgroup_sites_signal(real_data, tm
         assert job_field(job.number, "RestartCnt") == "1"
     assert re.search(r"resuming from step [1-9]", capsys.readouterr().out)
     assert run.report_file.exists() and run.config().batch_size == 32
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_is_named_and_the_job_requeues_and_ends(tmp_path, capsys):
+    faint_shards(tmp_path / "shards")
+    run = Run(tmp_path / "run")
+    command = [
+        "train",
+        "--data",
+        str(tmp_path / "shards"),
+        "--out",
+        str(run.folder),
+        "--backbone",
+        "cbr-tiny",
+    ]
+    command += ["--epochs", "12", "--checkpoint-every", "2", "--stall-timeout", "20", "--wandb", "disabled"]
+    with running_slurm():
+        job = submit(SubmitConfig(command=command, nodes=2, gpus=1))
+        wait_for(lambda: any(run.checkpoints.glob("step-*")))
+        (task,) = (task for task in tasks_of(job.number) if task.environ()["SLURM_NODEID"] == "1")
+        (rank,) = task.children()[0].children()
+        rank.suspend()
+        slurm.follow(job.number, job.log)
+        assert job_field(job.number, "RestartCnt") == "1"
+    shown = capsys.readouterr().out
+    assert "embryo-dist: Rank 1 made no progress" in shown and "Traceback" not in shown
+    assert run.report_file.exists()

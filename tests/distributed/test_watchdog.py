@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -24,8 +25,8 @@ def steps(plan, world):
         action = plan.get(world.rank) if step == 2 else None
         if action == "sleep":
             time.sleep(10**4)
-        elif action == "freeze":
-            os.kill(os.getpid(), signal.SIGSTOP)
+        elif action:
+            os.kill(os.getpid(), {"freeze": signal.SIGSTOP, "die": signal.SIGKILL}[action])
         sum_over_ranks(torch.ones(1))
         world.watchdog.beat(slow=False)
 
@@ -66,26 +67,28 @@ def test_setting_up_and_saving_may_take_longer():
     assert len(list(launch(slow_parts, None, 2, stall_timeout=2))) == 2
 
 
-def test_on_two_nodes_both_name_the_rank(unused_port):
+def on_two_nodes(plan, port):
+    """What each node's command prints as it fails."""
     script = (
         "from embryo_dist.distributed.launch import launch;"
         "from tests.distributed.test_watchdog import steps;"
-        "list(launch(steps, {1: 'sleep'}, 1, stall_timeout=3))"
+        f"list(launch(steps, {plan}, 1, stall_timeout=3))"
     )
     meeting = {
         "NNODES": "2",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(unused_port),
+        "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    nodes = [
-        subprocess.Popen(
-            [sys.executable, "-c", script],
-            env=os.environ | meeting | {"NODE_RANK": node},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for node in "01"
-    ]
-    for node in nodes:
-        assert "Stalled: Rank 1 made no progress" in node.communicate(timeout=300)[1]
+    start = partial(subprocess.Popen, [sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
+    nodes = [start(env=os.environ | meeting | {"NODE_RANK": node}) for node in "01"]
+    return [node.communicate(timeout=300)[1].splitlines()[-1] for node in nodes]
+
+
+def test_on_two_nodes_both_name_the_rank(unused_port):
+    assert all("Stalled: Rank 1 made no progress" in line for line in on_two_nodes({1: "sleep"}, unused_port))
+
+
+def test_a_node_that_loses_another_says_so_in_a_sentence(unused_port):
+    first, second = on_two_nodes({1: "die"}, unused_port)
+    assert "PeerLost: Rank 0 lost its connection" in first and "Rank 1 was ended by SIGKILL" in second

@@ -8,6 +8,7 @@ import torch
 
 from embryo_dist import BuildConfig, PredictConfig, build_shards, predict, train
 from embryo_dist.distributed.world import alone
+from embryo_dist.models.dry_run import dry_run
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.runs import Run
 from embryo_dist.tables import read_table
@@ -90,8 +91,9 @@ def assert_equal_gradients(backbones, frames, folder):
             assert (ours - theirs).norm() < 1e-4 * theirs.norm(), f"the {part} of {name}"
 
 
-def test_batchnorm_over_tokens_is_global(frames, tmp_path):
-    assert_equal_gradients(["levit_128s"], frames, tmp_path)
+def test_batchnorm_over_tokens_and_an_unused_parameter(frames, tmp_path):
+    assert dry_run("efficientvim_m1", 1, SIZE, "all")
+    assert_equal_gradients(["levit_128s", "efficientvim_m1"], frames, tmp_path)
 
 
 def test_an_encoder_in_eval_mode_follows_its_weights():
