@@ -43,6 +43,8 @@ class Cropper:
     centres: Centres
     scales: dict[Shape | None, float] = field(default_factory=dict)
     """By which to multiply the window, for frames of each shape; None stands for all others."""
+    phashes: bool = True
+    """Whether samples get a perceptual hash. Only a build needs it."""
     depths: set[int] = field(default_factory=set)
     """The bit depths that 16-bit stacks have been taken to have."""
 
@@ -62,7 +64,8 @@ class Cropper:
         central = planes[len(planes) // 2]
 
         def sample(pixels: np.ndarray, x: float, y: float, **more: Any) -> Sample:
-            hashes = digest_of(central), sample_phash(central, central_image(pixels, self.wanted.colour))
+            stored = central_image(pixels, self.wanted.colour)
+            hashes = digest_of(central), sample_phash(central, stored) if self.phashes else ""
             return Sample(embryo, hpi, pixels, x, y, *hashes, middle.hpi, frame_label=middle.label, **more)
 
         if self.wanted.crop == "detect" or middle.path.lower().endswith(videos.SUFFIXES):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
+from embryo_dist.shards.cropping import Cropper
 from embryo_dist.shards.cutting import Cutter
 from embryo_dist.shards.frames import Rejection, Sample
 from embryo_dist.shards.roster import describe
@@ -25,6 +26,8 @@ def read_samples(source: SourceOptions, preprocessing: Preprocessing) -> Iterato
         cycles = dict(known.get("cycle", {}))
         embryos = set(imaged.index)
         cutter = Cutter.of(source, preprocessing, embryos).fitted(index, embryos, preprocessing)
+        if isinstance(cutter.cut_one, Cropper):
+            cutter = replace(cutter, cut_one=replace(cutter.cut_one, phashes=False))
         total = len(embryos) * max(len(preprocessing.hpi), 1)
         yield from index.unreadable
         for result in cutter.cut(track(moments(index, preprocessing, embryos), "reading", total)):

@@ -101,6 +101,7 @@ def test_a_trial_that_is_finished_later_adds_its_figures_and_chosen_files_once(b
     list(epochs(config))
     train(config), train(config)
     trial, finished = attempts(tmp_path)
+    assert trial.config["devices"] == 1  # As resolved: a panel plots speed against it.
     assert "test/auc" not in trial.summary and "test/auc" in finished.summary
     assert finished.series("loss") == trial.series("loss")
     (uploaded,) = tmp_path.glob("wandb/*/files/*.*")

@@ -62,7 +62,7 @@ def test_streamed_batches_equal_resident_ones(blob_shards, tmp_path):
     torch.testing.assert_close(streamed, resident, rtol=0, atol=0)
 
 
-def test_a_users_pipeline_is_seeded_by_position(blob_shards, tmp_path):
+def test_a_users_pipeline_is_seeded_by_position(blob_shards, tmp_path, capsys):
     config = tiny(blob_shards, tmp_path, albumentations=PIPELINE)
     (whole,), (second_half,) = (
         batches(config, range(1)),
@@ -71,6 +71,7 @@ def test_a_users_pipeline_is_seeded_by_position(blob_shards, tmp_path):
     assert torch.equal(second_half.pixels, whole.pixels[4:])
     two_epochs = torch.cat([batch.pixels for batch in batches(config, range(12))]).flatten(0, 1)
     assert len(two_epochs.unique(dim=0)) == 12 * 8 * 2
+    assert "streamed data" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
