@@ -68,7 +68,7 @@ class World:
     def all_gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order."""
         values = [value] * self.size
-        if self.size > 1:
+        if self.hosts:
             dist.all_gather_object(values, value, self.hosts)
         return values
 
