@@ -1,6 +1,8 @@
 """A quicker start for the processes that are ours: the command, and each rank."""
 
+import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,3 +16,11 @@ def for_good() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+@atexit.register
+def _thaw_for_triton() -> None:
+    """From 3.9 it prints a page about leaks unless it is collected. That costs an exit most of a second."""
+    release = getattr(sys.modules.get("triton"), "__version__", "0.0")
+    if tuple(map(int, release.split(".")[:2])) >= (3, 9):
+        gc.unfreeze()
