@@ -29,16 +29,24 @@ done
 # The first node to end badly decides the job's status: srun then kills the others, whose statuses mean nothing.
 export FIRST_STATUS={{ logs | word }}/.$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}.status
 
-# Slurm signals this shell alone, which passes the signals on.
+# Slurm signals this shell alone, which passes the signals on. The command's pid and status come through a
+# pipe, because `wait` can lose the status of a process that ends just as a signal arrives.
 # Enroot can set RANK and the like in a container, and the command would then take itself for a node's only rank.
 # Status 75 means that the work was stopped and can carry on. It must not make srun kill the first node, which saves.
 on_each_node='unset RANK LOCAL_RANK WORLD_SIZE
-NODE_RANK=$SLURM_NODEID "$@" &
-trap "kill -USR1 $! 2>/dev/null" USR1
-trap "kill -TERM $! 2>/dev/null" TERM
-while kill -0 $! 2>/dev/null; do wait $!; done
-wait $!
-status=$?
+export NODE_RANK=$SLURM_NODEID
+run() {
+    trap : USR1 TERM
+    (echo $BASHPID >&3; exec "$@" 3>&-)
+    echo $? >&3
+}
+exec 4>&1
+exec 3< <(run "$@" 3>&1 >&4 4>&-)
+read -ru 3 pid
+trap "kill -USR1 $pid 2>/dev/null" USR1
+trap "kill -TERM $pid 2>/dev/null" TERM
+until read -ru 3 status || (($? <= 128)); do :; done
+: "${status:=1}"
 ((status)) && (set -o noclobber; echo $status >"$FIRST_STATUS") 2>/dev/null
 exit $((status == 75 && SLURM_NODEID > 0 ? 0 : status))'
 

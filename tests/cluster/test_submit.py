@@ -215,7 +215,7 @@ def test_a_frozen_rank_is_named_and_the_job_requeues_and_ends(tmp_path, capsys):
         job = submit(SubmitConfig(command=command, nodes=2, gpus=1))
         wait_for(lambda: any(run.checkpoints.glob("step-*")))
         (task,) = (task for task in tasks_of(job.number) if task.environ()["SLURM_NODEID"] == "1")
-        (rank,) = task.children()[0].children()
+        (rank,) = (each for each in task.children(True) if "embryo_dist.distributed.rank" in each.cmdline())
         rank.suspend()
         slurm.follow(job.number, job.log)
         assert job_field(job.number, "RestartCnt") == "1"
