@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 
 from embryo_dist.shards.copies import BITS, find_copies, group_copies, phash
-from tests.shards import wells
+from tests.ingest import wells
 
 # Each set's frames, and what tells its embryos apart.
 SETS = {

@@ -16,10 +16,10 @@ from torch import nn
 from embryo_dist import TrainConfig
 from embryo_dist.distributed.launch import launch
 from embryo_dist.models.encoder import Encoder
-from embryo_dist.training.learner import Learner
-from embryo_dist.training.methods import make_lesson
 from embryo_dist.training.plan import plan
 from embryo_dist.training.stages import begun
+from embryo_dist.training.trainer import Trainer
+from embryo_dist.training.wiring import make_lesson
 from tests.packing import blobs
 
 #  From NVIDIA's data sheets: dense bf16 operations a second, and bytes a second.
@@ -52,11 +52,11 @@ def collectives(job, world):
     """The bytes of each all-reduce in a step, once DDP has settled its buckets."""
     with begun(job, world) as probe:
         lesson = make_lesson(job, probe)
-        learner, batch = Learner(lesson, job.config), next(lesson.batches(range(1)))
+        trainer, batch = Trainer(lesson, job.config), next(lesson.batches(range(1)))
         for _ in range(2):
-            learner.step(batch, 0)
+            trainer.step(batch, 0)
         with torch.profiler.profile(record_shapes=True) as profile:
-            learner.step(batch, 0)
+            trainer.step(batch, 0)
     events = [event for event in profile.profiler.kineto_results.events() if event.name().startswith("gloo:")]
     yield {"sizes": [(event.shapes()[0], BYTES[event.dtypes()[0]]) for event in events]}
 

@@ -15,13 +15,13 @@ import torch
 
 from benchmarks import stock
 from benchmarks.workload import prepare
+from embryo_dist.data.augment import augment, draw_paya
+from embryo_dist.data.loader import Loader
+from embryo_dist.data.pixels import Streamed
+from embryo_dist.data.sampler import BatchSampler
+from embryo_dist.data.task import choose_task
 from embryo_dist.distributed.world import World
 from embryo_dist.shards.reading import open_shards
-from embryo_dist.shards.task import choose_task
-from embryo_dist.training.augment import augment, draw_paya
-from embryo_dist.training.batches import Batches
-from embryo_dist.training.schedule import Schedule
-from embryo_dist.training.store import Streamed
 
 BATCH, SAMPLES = 16, 1024
 
@@ -45,8 +45,8 @@ def main(folder: Path) -> None:
     show("stock", iter(stock.loader(folder, stock.Options(batch=BATCH, workers=0))), 64)
 
     task, world = choose_task(open_shards(folder / "shards"), None, None, None), World(torch.device("cpu"))
-    rows, schedule = task.rows("train"), Schedule(SAMPLES, BATCH, BATCH, 100, 0, world)
-    batches = Batches(schedule, Streamed(task.shards, world.device), rows, task.labels(rows), 2, draw_paya)
+    rows, schedule = task.rows("train"), BatchSampler(SAMPLES, BATCH, BATCH, 100, 0, world)
+    batches = Loader(schedule, Streamed(task.shards, world.device), rows, task.labels(rows), 2, draw_paya)
     show("ours, as it feeds a GPU, which augments", batches(range(schedule.steps)), 2000)
     show(
         "ours, augmenting on the CPU too",

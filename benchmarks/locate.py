@@ -17,15 +17,15 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from embryo_dist.shards.locate import locate
-from tests.shards import wells
+from embryo_dist.ingest.crop.locate import locate
+from tests.ingest import wells
 
 
 def cross_validated(data, scratch):
     """A function from a frame's name to a detector that did not train on that embryo."""
     from embryo_dist.config.detector import DetectorConfig
-    from embryo_dist.shards.detector import load_detector
-    from embryo_dist.training.detector import train_detector
+    from embryo_dist.detector.finder import load_detector
+    from embryo_dist.detector.train import train_detector
 
     def embryo(path):
         return Path(path).name.split("_")[0]

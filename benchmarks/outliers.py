@@ -16,7 +16,7 @@ import numpy as np
 from sklearn.datasets import load_sample_images
 
 import embryo_dist as ed
-from embryo_dist.evaluation.predict import OUTLIER
+from embryo_dist.inference.predict import OUTLIER
 from embryo_dist.synthetic.cohort import PATTERN
 from embryo_dist.tables import read_table
 

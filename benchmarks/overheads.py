@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
+from embryo_dist.methods.losses import supcon
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.training import checkpoint
 from embryo_dist.training.loop import SECONDS_BETWEEN_CHECKPOINTS
-from embryo_dist.training.losses import supcon
 
 VIEWS, RANKS = 32_768, 8
 
@@ -31,6 +31,8 @@ if __name__ == "__main__":
     moments = {f"{moment}/{name}": tensor for name, tensor in weights.items() for moment in "ab"}
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
-        checkpoint.save(checkpoint.Checkpoint(checkpoint.Standing(), weights, moments, weights), Path(folder))
+        checkpoint.save(
+            checkpoint.Checkpoint(checkpoint.TrainState(), weights, moments, weights), Path(folder)
+        )
         seconds = time.perf_counter() - began
     print(f"A checkpoint: {seconds:.1f} s, or {seconds / SECONDS_BETWEEN_CHECKPOINTS:.1%} of a run")

@@ -54,3 +54,31 @@ def blob_shards(tmp_path_factory):
 def unused_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    import pandas as pd
+
+    from embryo_dist.tables import write_table
+    from tests.evaluation.finishing import clinic
+
+    folder = clinic(tmp_path_factory.mktemp("home"), viability=["nonviable", "viable"] * 58 + [""] * 4)
+    rejected = {
+        "embryo": list("xyz"),
+        "reason": "empty well",
+        "hpi": "",
+        "viability": ["viable", "viable", ""],
+    }
+    write_table(pd.DataFrame(rejected), folder / "rejected.csv")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished(home, tmp_path_factory):
+    """Two replicates, the first of which descends from a model that saw the patient `elder`."""
+    from tests.evaluation.finishing import finish
+
+    folder = tmp_path_factory.mktemp("finished")
+    first = finish(home, folder / "first", ancestors=["elder"], subgroups=("site",), against=("grade",))
+    return first, finish(home, folder / "second", seed=1)

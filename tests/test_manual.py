@@ -16,7 +16,7 @@ from embryo_dist.config.schema import flag
 from embryo_dist.synthetic.cohort import simulate
 from tests.cluster.isolation import require_isolation
 from tests.cluster.local_slurm import running_slurm
-from tests.shards.exports import noise, save
+from tests.ingest.exports import noise, save
 from tests.tracking.wandb_server import serving
 
 ROOT = Path(__file__).parents[1]

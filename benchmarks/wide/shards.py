@@ -19,7 +19,7 @@ import tifffile
 from benchmarks.wide.timing import Row, seconds, timed
 from embryo_dist.synthetic import anatomy, microscope
 from embryo_dist.threads import cores
-from tests.shards.exports import database
+from tests.ingest.exports import database
 
 HOURS, PLANES, ALL_PLANES, SIDE = (90, 115), (-15, 0, 15), range(-45, 46, 15), 500
 FLOOR = "listing, decoding, resizing and writing"

@@ -21,12 +21,12 @@ from embryo_dist.cluster import slurm
 from embryo_dist.cluster.rehearsal import make_shards, rehearse, workload
 from embryo_dist.config.cluster import DoctorConfig
 from embryo_dist.distributed.gpus import count_gpus
-from embryo_dist.distributed.launch import Line, count_devices, count_ranks, launch, on_leading_node
+from embryo_dist.distributed.launch import Metrics, count_devices, count_ranks, launch, on_main_node
 from embryo_dist.distributed.world import World, is_rank
 from embryo_dist.errors import UserError
 from embryo_dist.terminal import counted, say, waiting
 from embryo_dist.threads import cores
-from embryo_dist.training.self_check import FALLS_BACK
+from embryo_dist.training.fast.self_check import FALLS_BACK
 
 SHARED_BYTES_A_GPU = 128 * 2**20
 SECONDS_FOR_A_COLLECTIVE = 60
@@ -45,7 +45,7 @@ def doctor(config: DoctorConfig) -> list[Finding]:
     findings = []
     for finding in _examine(config):
         findings.append(finding)
-        if on_leading_node() or finding.verdict == "FAIL":
+        if on_main_node() or finding.verdict == "FAIL":
             say(f"{finding.verdict:6}{finding.subject:15}{finding.detail}")
     if failed := [finding.subject for finding in findings if finding.verdict == "FAIL"]:
         raise UserError(f"This node cannot train until these are mended: {', '.join(failed)}.")
@@ -97,7 +97,7 @@ def _collective(devices: int) -> Finding:
     return Finding("collective", "ok", f"all-reduce{among}")
 
 
-def _sum_ranks(_: None, world: World) -> Iterator[Line]:
+def _sum_ranks(_: None, world: World) -> Iterator[Metrics]:
     values = torch.full((2**20,), world.rank + 1.0, device=world.device)
     dist.all_reduce(values, async_op=True).wait(timedelta(seconds=SECONDS_FOR_A_COLLECTIVE))
     if (values != world.size * (world.size + 1) / 2).any():

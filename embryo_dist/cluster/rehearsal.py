@@ -17,10 +17,10 @@ from embryo_dist.config.schema import to_yaml
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
+from embryo_dist.ingest.build import build_shards
 from embryo_dist.runs import Run
-from embryo_dist.shards.build import build_shards
 from embryo_dist.training.defaults import BATCH_A_DEVICE
-from embryo_dist.training.self_check import SELF_CHECK
+from embryo_dist.training.fast.self_check import SELF_CHECK
 
 STEPS_AN_EPOCH, EPOCHS, TIMED_EPOCHS = 7, 5, 3
 """The CUDA graph is captured at step 12, so the timed epochs replay it, after a checkpoint."""

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from embryo_dist.comparison.perturbations import Perturbation
 from embryo_dist.comparison.sensitivity import change
 from embryo_dist.comparison.svcca import LayerPair
-from embryo_dist.evaluation.features import repeatable, samples_at_once
-from embryo_dist.evaluation.layers import as_map
 from embryo_dist.models.encoder import Encoder, as_images
+from embryo_dist.models.features import repeatable, samples_at_once
+from embryo_dist.models.layers import as_map
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Shards
 from embryo_dist.terminal import Progress

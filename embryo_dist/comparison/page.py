@@ -16,9 +16,9 @@ from embryo_dist.comparison.measure import Measurements
 from embryo_dist.comparison.perturbations import Perturbation
 from embryo_dist.comparison.selection import Selection
 from embryo_dist.config.comparison import CompareConfig
-from embryo_dist.evaluation.page import COLOURS, GREY, picture, plot, write_page
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.saved import Card
+from embryo_dist.reports.page import COLOURS, GREY, picture, plot, write_page
 from embryo_dist.shards.reading import Shards
 
 

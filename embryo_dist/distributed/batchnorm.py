@@ -12,7 +12,7 @@ from embryo_dist.distributed.collectives import sum_over_ranks
 
 
 @dataclass
-class Census:
+class BatchCounts:
     """How many real images a forward pass holds. A rank with none runs on blanks, which have no weight."""
 
     here: int = 1
@@ -25,11 +25,11 @@ class Census:
         return x.numel() // x.shape[1] * self.everywhere // (self.here or self.blanks)
 
 
-def pooled(mean: Tensor, variance: Tensor, census: Census) -> tuple[Tensor, Tensor]:
+def pooled(mean: Tensor, variance: Tensor, batch_counts: BatchCounts) -> tuple[Tensor, Tensor]:
     """The mean and variance over all ranks, from each rank's own, in one collective."""
     wide = mean.double()  # The variance is a small difference of large moments.
     first, second = sum_over_ranks(
-        torch.stack([wide, variance + wide**2]) * (census.here / census.everywhere)
+        torch.stack([wide, variance + wide**2]) * (batch_counts.here / batch_counts.everywhere)
     )
     return first.to(mean.dtype), (second - first**2).clamp_min(0).to(mean.dtype)
 
@@ -45,30 +45,30 @@ def remember(norm: _BatchNorm, mean: Tensor, variance: Tensor, count: int) -> No
 
 
 class GlobalBatchNorm(_BatchNorm):
-    def __init__(self, local: _BatchNorm, census: Census) -> None:
+    def __init__(self, local: _BatchNorm, batch_counts: BatchCounts) -> None:
         super().__init__(local.num_features, local.eps, local.momentum, local.affine)
         self.load_state_dict(local.state_dict(keep_vars=True), strict=False, assign=True)
         self.act = getattr(local, "act", nn.Identity())  # timm's BatchNormAct2d
-        self.census = census
+        self.batch_counts = batch_counts
 
     def forward(self, x: Tensor) -> Tensor:
-        mean, variance = pooled(*_statistics(x.detach(), self.weight), self.census)
-        count = self.census.values(x)
+        mean, variance = pooled(*_statistics(x.detach(), self.weight), self.batch_counts)
+        count = self.batch_counts.values(x)
         remember(self, mean, variance, count)
-        weighted = self.census.here > 0
+        weighted = self.batch_counts.here > 0
         y: Tensor = self.act(
             _Normalise.apply(x, self.weight, self.bias, mean, variance, self.eps, weighted / count)
         )
         return y
 
 
-def make_global(module: nn.Module, census: Census) -> None:
+def make_global(module: nn.Module, batch_counts: BatchCounts) -> None:
     """Replace each BatchNorm that is being trained. Parameters and their names stay."""
     for name, child in module.named_children():
         if isinstance(child, _BatchNorm) and child.training:
-            setattr(module, name, GlobalBatchNorm(child, census))
+            setattr(module, name, GlobalBatchNorm(child, batch_counts))
         else:
-            make_global(child, census)
+            make_global(child, batch_counts)
 
 
 def _statistics(x: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:

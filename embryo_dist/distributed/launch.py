@@ -21,7 +21,7 @@ from embryo_dist.errors import FastPathFailed, Interrupted, PeerLost, UserError
 from embryo_dist.threads import cores
 
 Options = TypeVar("Options")
-Line = dict[str, Any]
+Metrics = dict[str, Any]
 
 FROZEN_SECONDS = 60.0
 """The least time without a sign of life for which a rank is given up."""
@@ -53,26 +53,26 @@ def count_ranks(wanted: int | None) -> int:
     return int(os.environ["WORLD_SIZE"]) if is_rank() else count_devices(wanted) * _nodes()
 
 
-def on_leading_node() -> bool:
+def on_main_node() -> bool:
     """Whether `launch` yields anything in this process."""
     return os.environ.get("RANK" if is_rank() else "NODE_RANK", "0") == "0"
 
 
 def launch(
-    work: Callable[[Options, World], Iterator[Line]],
+    work: Callable[[Options, World], Iterator[Metrics]],
     options: Options,
     devices: int,
     *,
     grouped: bool = False,
     stall_timeout: float = SLOW_SECONDS,
-) -> Generator[Line, None, None]:
+) -> Generator[Metrics, None, None]:
     """Run `work` on every rank, and yield what the first rank yields.
 
     A lone rank runs in this process, unless it has to be `grouped` as DeepSpeed requires.
     """
     if is_rank() or (devices * _nodes() == 1 and not grouped):
         with joined(stall_timeout, _print) as world:
-            yield from (line for line in work(options, world) if world.leads)
+            yield from (line for line in work(options, world) if world.is_main)
         return
     ranks: list[_Rank] = []
     with tempfile.TemporaryDirectory() as scratch, stop_request() as stop:
@@ -90,7 +90,7 @@ def launch(
                 rank.channel.close()
 
 
-def _supervise(ranks: list[_Rank], stop: Event, stall_timeout: float) -> Iterator[Line]:
+def _supervise(ranks: list[_Rank], stop: Event, stall_timeout: float) -> Iterator[Metrics]:
     running, stopping = list(ranks), False
     while running:
         if stop.is_set():
@@ -153,11 +153,11 @@ def _start(local_rank: int, devices: int, scratch: str) -> _Rank:
         theirs.close()
 
 
-def _receive(rank: _Rank) -> Line | str | Exception | None:
+def _receive(rank: _Rank) -> Metrics | str | Exception | None:
     """A rank's next line, a sign of life, its failure, or None once it has finished."""
     rank.silence = 0.0
     try:
-        message: Line | str | Exception | None = rank.channel.recv()
+        message: Metrics | str | Exception | None = rank.channel.recv()
     except (EOFError, ConnectionError):
         status = rank.process.wait()
         how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"

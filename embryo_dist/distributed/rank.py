@@ -42,7 +42,7 @@ def _serve(launcher: _Launcher, work: Any, options: Any, stall_timeout: float) -
     try:
         with joined(stall_timeout, launcher.send) as world:
             for line in work(options, world):
-                if world.leads:
+                if world.is_main:
                     launcher.send(line)
             world.barrier()  # No rank leaves while another may still need it.
     except (UserError, OSError) as error:

@@ -35,7 +35,7 @@ class World:
     watchdog: Watchdog = field(default_factory=Watchdog)
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def counts(self, total: int) -> list[int]:
@@ -47,7 +47,7 @@ class World:
         counts = self.counts(total)
         return slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
 
-    def anywhere(self, *flags: bool) -> list[bool]:
+    def any_rank(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank raised it."""
         if self.size == 1:
             return list(flags)
@@ -57,9 +57,9 @@ class World:
 
     def barrier(self) -> None:
         """Wait for every rank. Unlike torch's own barrier, this never involves the GPU."""
-        self.anywhere(True)
+        self.any_rank(True)
 
-    def from_leader(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, 0, self.hosts)

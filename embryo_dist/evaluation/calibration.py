@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from torch import Tensor
 
 from embryo_dist.evaluation.scores import Floats, Indices, logits
-from embryo_dist.evaluation.words import sample_noun
+from embryo_dist.formatting import sample_noun
 from embryo_dist.models.saved import Model
 
 FEWEST_OF_A_CLASS = 10

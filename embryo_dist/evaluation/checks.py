@@ -5,13 +5,13 @@ from pathlib import Path
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import to_values
+from embryo_dist.data.task import Task, choose_time
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.channels import converted
 from embryo_dist.evaluation.columns import column, grades, groups
 from embryo_dist.models.saved import Card
 from embryo_dist.runs import ModelSource
+from embryo_dist.shards.channels import converted
 from embryo_dist.shards.reading import Shards, open_shards
-from embryo_dist.shards.task import Task, choose_time
 
 
 def check_report_options(shards: Shards, options: ReportOptions) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from embryo_dist.evaluation.bootstrap import Estimate, estimate, estimate_share, resample, tabulate
 from embryo_dist.evaluation.calibration import FEWEST_OF_A_CLASS
 from embryo_dist.evaluation.scores import Floats, Indices, Scores
-from embryo_dist.evaluation.words import sample_noun
+from embryo_dist.formatting import sample_noun
 
 TITLES = {
     "auc": "AUC",

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.data.task import Task
 from embryo_dist.evaluation.blind import SEEN
 from embryo_dist.evaluation.bootstrap import (
     Estimate,
@@ -23,13 +24,12 @@ from embryo_dist.evaluation.columns import column, grades, groups
 from embryo_dist.evaluation.metrics import TITLES, baseline, measure, weighted_auc
 from embryo_dist.evaluation.ranking import NO_CHOICE, choice_draws, choices, ranking
 from embryo_dist.evaluation.scores import Floats, Scores
-from embryo_dist.evaluation.words import cohort, sample_noun
 from embryo_dist.files import write_text
+from embryo_dist.formatting import cohort, sample_noun
 from embryo_dist.models.saved import Card
 from embryo_dist.runs import ModelSource, Run
 from embryo_dist.shards.manifest import SPLITS, Manifest
 from embryo_dist.shards.reading import Shards
-from embryo_dist.shards.task import Task
 from embryo_dist.terminal import say
 
 

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from embryo_dist.data.task import Task
 from embryo_dist.errors import UserError
 from embryo_dist.models.saved import Card, Model, load_card
 from embryo_dist.runs import Run
-from embryo_dist.shards.task import Task
 from embryo_dist.tables import read_table
 
 Floats = NDArray[np.float64]

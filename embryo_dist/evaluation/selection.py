@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from embryo_dist.data.task import Task, refolded
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import TEST, Overlap, blind, find_overlap, leave_out_seen
 from embryo_dist.evaluation.checks import matching_task
@@ -14,7 +15,6 @@ from embryo_dist.runs import ModelSource
 from embryo_dist.shards.identifiers import among
 from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.shards.reading import Shards
-from embryo_dist.shards.task import Task, refolded
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,8 +9,8 @@ from embryo_dist.config.shards import BuildConfig
 from embryo_dist.config.tracking import TrackingOptions
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.files import write_text
+from embryo_dist.ingest.build import build_shards
 from embryo_dist.outputs import DEMO, claimed
-from embryo_dist.shards.build import build_shards
 from embryo_dist.synthetic.cohort import PATTERN, simulate
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say

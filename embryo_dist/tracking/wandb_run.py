@@ -19,12 +19,12 @@ from embryo_dist.runs import Run
 from embryo_dist.terminal import say
 from embryo_dist.tracking.shared import final_figures, shared_options
 
-Line = dict[str, Any]
+Metrics = dict[str, Any]
 
 SECONDS_TO_CLOSE = 90.0
 
 
-def tracked(lines: Iterator[Line], config: TrainConfig) -> Generator[Line, None, None]:
+def tracked(lines: Iterator[Metrics], config: TrainConfig) -> Generator[Metrics, None, None]:
     """Pass on one attempt's metrics lines while logging them, then log the run's final figures."""
     run = Run(config.out)
     if config.wandb == "disabled" or run.results_file.exists():
@@ -57,7 +57,7 @@ def tracked(lines: Iterator[Line], config: TrainConfig) -> Generator[Line, None,
                 _idle.append(writer)
 
 
-def _attempt(run: Run, config: TrainConfig, first: Line | None) -> dict[str, Any]:
+def _attempt(run: Run, config: TrainConfig, first: Metrics | None) -> dict[str, Any]:
     # The folder's name may be an identifier, so the run goes by a random one.
     id_file = run.folder / "wandb" / "run-id"
     if not id_file.exists():
@@ -77,10 +77,10 @@ def _attempt(run: Run, config: TrainConfig, first: Line | None) -> dict[str, Any
     }
 
 
-def _earlier(run: Run, first: Line | None) -> list[Line]:
+def _earlier(run: Run, first: Metrics | None) -> list[Metrics]:
     """The lines of earlier attempts. One that was killed never handed W&B its last few."""
 
-    def order(line: Line) -> tuple[int, bool]:
+    def order(line: Metrics) -> tuple[int, bool]:
         return line["step"], "val_auc" in line
 
     if not run.metrics_file.exists():

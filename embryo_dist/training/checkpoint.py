@@ -18,7 +18,7 @@ KEEP = 2
 
 
 @dataclass
-class Standing:
+class TrainState:
     """How far a run has come. The next batch follows from `step` alone, so there is no generator to save."""
 
     step: int = 0
@@ -35,7 +35,7 @@ class Standing:
 class Checkpoint:
     """Its tensors are contiguous, and on the host."""
 
-    standing: Standing
+    standing: TrainState
     weights: Tensors
     moments: Tensors
     best: Tensors
@@ -82,7 +82,7 @@ def _load(path: Path) -> Checkpoint:
         for key in file.offset_keys():
             part, name = key.split("/", 1)
             parts[part][name] = file.get_tensor(key).clone()  # Not a view of a file that pruning will delete.
-    return Checkpoint(Standing(**json.loads(metadata["standing"])), **parts)
+    return Checkpoint(TrainState(**json.loads(metadata["standing"])), **parts)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -11,6 +11,8 @@ import pandas as pd
 
 from embryo_dist.config.schema import flag
 from embryo_dist.config.training import Recipe, TrainConfig
+from embryo_dist.data.pixels import Rows
+from embryo_dist.data.task import Task, choose_column, choose_task, refolded
 from embryo_dist.distributed.launch import count_ranks
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import blind, find_overlap
@@ -22,11 +24,9 @@ from embryo_dist.models.saved import Card, load_card
 from embryo_dist.outputs import RUN, check_output
 from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.reading import Shards, open_shards
-from embryo_dist.shards.task import Task, choose_column, choose_task, refolded
 from embryo_dist.shards.verify import check_splits_apart
 from embryo_dist.tables import read_table
 from embryo_dist.training.defaults import with_defaults
-from embryo_dist.training.store import Rows
 
 _apart: set[str] = set()
 """The shards whose splits this process has checked. That reads every image, and a sweep plans many runs."""
@@ -129,7 +129,7 @@ def _check_options(config: TrainConfig, shards: Shards) -> None:
     if config.engine != "ddp" and not importlib.util.find_spec("deepspeed"):
         raise UserError(f"--engine {config.engine} needs DeepSpeed: install embryo-dist's `deepspeed` extra.")
     if config.albumentations is not None:
-        from embryo_dist.training.pipeline import check_pipeline
+        from embryo_dist.data.pipeline import check_pipeline
 
         check_pipeline(config.albumentations, shards.shape)
 

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 
 from embryo_dist.config.schema import to_yaml
-from embryo_dist.distributed.launch import Line
+from embryo_dist.data.pixels import Resident, Store, open_store
+from embryo_dist.distributed.launch import Metrics
 from embryo_dist.distributed.world import World
 from embryo_dist.errors import Interrupted, UserError
 from embryo_dist.evaluation.calibration import enough_to_fit
-from embryo_dist.evaluation.features import features
 from embryo_dist.evaluation.seen import with_hashes
 from embryo_dist.files import write_text
 from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.features import features
 from embryo_dist.models.saved import Model, load_model, save_model
 from embryo_dist.outputs import RUN, claimed
 from embryo_dist.runs import Run, find_model
@@ -24,26 +25,25 @@ from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
 from embryo_dist.training.classifier import fit_classifier
-from embryo_dist.training.graph import capturable_stream
-from embryo_dist.training.hardware import uses_bf16
+from embryo_dist.training.fast.graph import capturable_stream
+from embryo_dist.training.fast.hardware import uses_bf16
 from embryo_dist.training.loop import fit
-from embryo_dist.training.methods import make_lesson
 from embryo_dist.training.plan import Plan, check_unchanged
-from embryo_dist.training.probe import Probe, encoder_weights
-from embryo_dist.training.store import Resident, Store, open_store
+from embryo_dist.training.validation import Probe, encoder_weights
+from embryo_dist.training.wiring import make_lesson
 
 
-def first_stage(job: Plan, world: World) -> Iterator[Line]:
+def first_stage(job: Plan, world: World) -> Iterator[Metrics]:
     """Train the encoder alone, as a sweep's trial does. The test split is never opened."""
     with begun(job, world) as probe:
         yield from _first_stage(job, probe)
 
 
-def both_stages(job: Plan, world: World) -> Iterator[Line]:
+def both_stages(job: Plan, world: World) -> Iterator[Metrics]:
     with begun(job, world) as probe:
         yield from _first_stage(job, probe)
         _train_classifier(job, probe.encoder, probe.store, world)
-        if world.leads:
+        if world.is_main:
             shutil.rmtree(Run(job.config.out).checkpoints, ignore_errors=True)
 
 
@@ -52,7 +52,7 @@ def begun(job: Plan, world: World) -> Iterator[Probe]:
     """Claim the run folder, and put the encoder and the data on the device."""
     config = job.config
     with ExitStack() as held:
-        if world.leads:
+        if world.is_main:
             held.enter_context(claimed(RUN, config.out))
             check_unchanged(job)  # Another job may have had the folder since this one was planned.
             _record(job)
@@ -115,22 +115,22 @@ def _announce(job: Plan, store: Store, bf16: bool, world: World) -> None:
     )
 
 
-def _first_stage(job: Plan, probe: Probe) -> Iterator[Line]:
+def _first_stage(job: Plan, probe: Probe) -> Iterator[Metrics]:
     run = Run(job.config.out)
     for line in _probe_frozen(run, probe) if job.config.unfreeze == 0 else _train_encoder(job, probe):
-        if line.get("kept") and probe.world.leads and probe.scores is not None:
+        if line.get("kept") and probe.world.is_main and probe.scores is not None:
             write_table(probe.scores.table("val"), run.validation_file)
         yield line
 
 
-def _train_encoder(job: Plan, probe: Probe) -> Iterator[Line]:
+def _train_encoder(job: Plan, probe: Probe) -> Iterator[Metrics]:
     best = yield from fit(make_lesson(job, probe), Run(job.config.out), job.config)
     probe.encoder.load_state_dict(encoder_weights(best))
 
 
-def _probe_frozen(run: Run, probe: Probe) -> Iterator[Line]:
+def _probe_frozen(run: Run, probe: Probe) -> Iterator[Metrics]:
     line = {"step": 0, "epoch": 0, **probe.score()[1], "kept": True, "views_per_second": 0.0}
-    if probe.world.leads:
+    if probe.world.is_main:
         write_text(run.metrics_file, json.dumps(line) + "\n")
     yield line
 
@@ -139,7 +139,7 @@ def _train_classifier(job: Plan, encoder: Encoder, store: Store, world: World) -
     run, task = Run(job.config.out), job.task
     model = Model(job.card, encoder).to(world.device)
     if not task:
-        if world.leads:
+        if world.is_main:
             _record_images(job)
             save_model(model, run.model_file)
             write_text(run.results_file, "{}\n")
@@ -150,13 +150,13 @@ def _train_classifier(job: Plan, encoder: Encoder, store: Store, world: World) -
     rows, found = {split: task.rows(split) for split in SPLITS}, {}
     for split, read in (("train", store.read), ("val", store.read), ("test", job.shards.read)):
         found[split] = features(encoder, read, rows[split], world, symmetric=split != "train")
-        if world.anywhere(world.stop.is_set())[0]:
+        if world.any_rank(world.stop.is_set())[0]:
             raise Interrupted(
                 "Stopped after training the encoder, which is saved: the same command carries on."
             )
-    if world.leads:
-        from embryo_dist.evaluation.conclude import conclude
+    if world.is_main:
+        from embryo_dist.training.finalize import finalize
 
         model.classifier.load_state_dict(fit_classifier(found["train"], task.labels(rows["train"])))
         _record_images(job)
-        conclude(run, model, task, rows, found, job.config, job.notes)
+        finalize(run, model, task, rows, found, job.config, job.notes)

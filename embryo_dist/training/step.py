@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from embryo_dist.distributed.batchnorm import Census
+from embryo_dist.data.loader import Batch
+from embryo_dist.data.sampler import BatchSampler, Chunk
+from embryo_dist.distributed.batchnorm import BatchCounts
 from embryo_dist.distributed.collectives import gather
 from embryo_dist.distributed.engine import Engine
-from embryo_dist.training.batches import Batch
-from embryo_dist.training.schedule import Chunk, Schedule
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Step:
     network: nn.Module
     engine: Engine
     objective: Objective
-    schedule: Schedule
-    census: Census
+    schedule: BatchSampler
+    batch_counts: BatchCounts
 
     def __call__(self, batch: Batch) -> Tensor:
         """Update the weights. Returns this rank's part of the loss, and the spread of all outputs."""
@@ -53,8 +53,8 @@ class Step:
 
     def _forward(self, batch: Batch, chunk: Chunk) -> Tensor:
         self.schedule.world.watchdog.beat()
-        images = self.objective.augment(*take_chunk(batch, chunk, self.census))
-        return self.engine.forward(images, last=chunk is self.schedule.chunks[-1])[: self.census.here]
+        images = self.objective.augment(*take_chunk(batch, chunk, self.batch_counts))
+        return self.engine.forward(images, last=chunk is self.schedule.chunks[-1])[: self.batch_counts.here]
 
     def _loss(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         counts = [len(positions) * self.objective.views for positions in self.schedule.positions]
@@ -64,10 +64,14 @@ class Step:
         return self.objective.loss(everyone, targets, slice(start, start + len(outputs))), spread
 
 
-def take_chunk(batch: Batch, chunk: Chunk, census: Census) -> tuple[Tensor, Tensor]:
-    """This rank's pixels and draws of a chunk. It also tells `census` how many views they make."""
+def take_chunk(batch: Batch, chunk: Chunk, batch_counts: BatchCounts) -> tuple[Tensor, Tensor]:
+    """This rank's pixels and draws of a chunk. It also tells `batch_counts` how many views they make."""
     pixels, draws, views = batch.pixels[chunk.here], batch.draws[chunk.here], batch.draws.shape[1]
-    census.here, census.everywhere, census.blanks = len(pixels) * views, chunk.size * views, views
+    batch_counts.here, batch_counts.everywhere, batch_counts.blanks = (
+        len(pixels) * views,
+        chunk.size * views,
+        views,
+    )
     if not len(pixels):  # A rank with no samples still has to join every collective.
         return pixels.new_zeros(1, *pixels.shape[1:]), draws.new_zeros(1, *draws.shape[1:])
     return pixels, draws

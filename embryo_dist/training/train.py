@@ -10,17 +10,17 @@ import torch
 
 from embryo_dist.config.schema import flag
 from embryo_dist.config.training import TrainConfig
-from embryo_dist.distributed.launch import Line, count_devices, count_ranks, launch, on_leading_node
+from embryo_dist.distributed.launch import Metrics, count_devices, count_ranks, launch, on_main_node
 from embryo_dist.distributed.world import World, is_rank
 from embryo_dist.errors import FastPathFailed, UserError
 from embryo_dist.runs import Run
 from embryo_dist.terminal import say
 from embryo_dist.tracking.wandb_run import tracked
+from embryo_dist.training.fast.self_check import FALLS_BACK, SELF_CHECK
 from embryo_dist.training.plan import Plan, plan
-from embryo_dist.training.self_check import FALLS_BACK, SELF_CHECK
 from embryo_dist.training.stages import both_stages, first_stage
 
-Stages = Callable[[Plan, World], Iterator[Line]]
+Stages = Callable[[Plan, World], Iterator[Metrics]]
 
 
 def train(config: TrainConfig) -> dict[str, Any]:
@@ -31,10 +31,10 @@ def train(config: TrainConfig) -> dict[str, Any]:
     else:
         for _ in _lines(both_stages, job):
             pass
-    return run.results() if on_leading_node() else {}
+    return run.results() if on_main_node() else {}
 
 
-def epochs(config: TrainConfig) -> Generator[Line, None, None]:
+def epochs(config: TrainConfig) -> Generator[Metrics, None, None]:
     """Train the encoder alone, yielding each new epoch's validation. `train` can finish the run later."""
     job = plan(config)
     if not Run(config.out).results_file.exists():
@@ -47,13 +47,13 @@ def best_score(run: Run) -> float | None:
     return next((line["val_auc"] for line in reversed(run.metrics()) if line.get("kept")), None)
 
 
-def _lines(stages: Stages, job: Plan) -> Generator[Line, None, None]:
+def _lines(stages: Stages, job: Plan) -> Generator[Metrics, None, None]:
     lines = _launched(stages, job)
     logged = replace(job.config, devices=count_ranks(job.config.devices))
-    yield from tracked(lines, logged) if on_leading_node() else lines
+    yield from tracked(lines, logged) if on_main_node() else lines
 
 
-def _launched(stages: Stages, job: Plan) -> Generator[Line, None, None]:
+def _launched(stages: Stages, job: Plan) -> Generator[Metrics, None, None]:
     """The ranks' lines. Where a part of the fast path breaks, new ranks carry on without it."""
     devices, grouped, latest = count_devices(job.config.devices), job.config.engine != "ddp", (-1, False)
     if devices > 1:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from embryo_dist.evaluation.bootstrap import Floats
-from embryo_dist.evaluation.page import COLOURS, GREY, plot
-from embryo_dist.tune.words import shown
+from embryo_dist.reports.page import COLOURS, GREY, plot
+from embryo_dist.tune.formatting import shown
 
 MOST_TICKS = 8
 MOST_ACROSS = 3

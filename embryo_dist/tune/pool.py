@@ -16,7 +16,7 @@ from embryo_dist.config.tune import ManyRuns
 from embryo_dist.distributed.signals import stop_request
 from embryo_dist.errors import Interrupted, UserError
 from embryo_dist.terminal import counted, say
-from embryo_dist.training.hardware import compiles
+from embryo_dist.training.fast.hardware import compiles
 from embryo_dist.training.plan import Plan
 from embryo_dist.tune.nodes import address_for_ray, token_file
 from embryo_dist.tune.private_ray import ray_process, this_machine

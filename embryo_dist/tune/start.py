@@ -11,7 +11,7 @@ import pandas as pd
 
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import ManyRuns
-from embryo_dist.distributed.launch import on_leading_node
+from embryo_dist.distributed.launch import on_main_node
 from embryo_dist.errors import UserError
 from embryo_dist.outputs import Output, claimed
 from embryo_dist.runs import Run
@@ -24,14 +24,14 @@ from embryo_dist.tune.trial import divide
 Options = TypeVar("Options", bound=ManyRuns)
 
 
-def conduct(
+def run_on_head(
     config: Options,
     output: Output,
     check: Callable[[Options], list[Plan]],
     work: Callable[[Options, list[Plan], list[socket.socket]], pd.DataFrame],
 ) -> pd.DataFrame:
     """The first node does the `work`, once `check` has passed. The others lend it their devices."""
-    if not on_leading_node():
+    if not on_main_node():
         nodes.follow(config.out)
         return pd.DataFrame()
     with nodes.followers() as followers:

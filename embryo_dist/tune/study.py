@@ -19,7 +19,7 @@ from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, counted, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.tune.pool import run_trials, views_a_compilation
-from embryo_dist.tune.start import check_begun, conduct, keeping_positive, notes_of
+from embryo_dist.tune.start import check_begun, keeping_positive, notes_of, run_on_head
 from embryo_dist.tune.study_page import write_tables
 from embryo_dist.tune.trial import Trial
 
@@ -29,7 +29,7 @@ ENCODER_TRAINED = "encoder.done"
 
 def study(config: StudyConfig) -> pd.DataFrame:
     """Train whichever of the study's runs are not done, and tabulate them all. Returns tables.csv."""
-    return conduct(config, STUDY, check_study, _study)
+    return run_on_head(config, STUDY, check_study, _study)
 
 
 def check_study(config: StudyConfig) -> list[Plan]:

@@ -9,20 +9,20 @@ import pandas as pd
 
 from embryo_dist.config.schema import to_values
 from embryo_dist.config.tune import StudyConfig, Table
-from embryo_dist.evaluation import figures as report_figures
 from embryo_dist.evaluation.bootstrap import Estimate, tabulate
-from embryo_dist.evaluation.evidence import gather_evidence
 from embryo_dist.evaluation.metrics import TITLES
-from embryo_dist.evaluation.page import write_page
 from embryo_dist.evaluation.scores import Scores, read_scores
 from embryo_dist.evaluation.selection import select
+from embryo_dist.reports import figures as report_figures
+from embryo_dist.reports.inputs import gather_inputs
+from embryo_dist.reports.page import write_page
 from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
 from embryo_dist.tune.figures import curve
+from embryo_dist.tune.formatting import METRICS, shown
 from embryo_dist.tune.statistics import Resampled, lead
 from embryo_dist.tune.validation import validation_scores
-from embryo_dist.tune.words import METRICS, shown
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +159,7 @@ def _figures(table: Table, rows: list[Row], shards: Shards) -> dict[str, Any]:
             scores = {row.name: row.scores for row in group}
             drawn["rocs"].append((report_figures.roc(scores), where))
     for row in rows if {"tsne", "gradcam"} & set(table.figures) else ():
-        evidence = gather_evidence(*select([find_model(row.run.folder)], shards))
+        evidence = gather_inputs(*select([find_model(row.run.folder)], shards))
         if "tsne" in table.figures:
             drawn["maps"].append((report_figures.tsne(evidence.test, evidence.features), row))
         if "gradcam" in table.figures:

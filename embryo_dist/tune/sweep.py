@@ -20,20 +20,20 @@ from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, counted, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.training.train import best_score
-from embryo_dist.tune.ledger import Entry, Ledger
+from embryo_dist.tune.formatting import shown
 from embryo_dist.tune.pool import run_trials, views_a_compilation
-from embryo_dist.tune.start import check_begun, conduct, keeping_positive, notes_of
+from embryo_dist.tune.start import check_begun, keeping_positive, notes_of, run_on_head
+from embryo_dist.tune.state import Entry, SweepState
 from embryo_dist.tune.sweep_page import write_sweep_page
 from embryo_dist.tune.trial import Pruning, Trial
 from embryo_dist.tune.validation import reports, validations
-from embryo_dist.tune.words import shown
 
 ALWAYS_LISTED = ("temperature", "head", "unfreeze")
 
 
 def sweep(config: SweepConfig) -> pd.DataFrame:
     """Run a sweep, or carry on with it. Returns trials.csv, best trial first."""
-    return conduct(config, SWEEP, check_sweep, _sweep)
+    return run_on_head(config, SWEEP, check_sweep, _sweep)
 
 
 def check_sweep(config: SweepConfig) -> list[Plan]:
@@ -41,7 +41,7 @@ def check_sweep(config: SweepConfig) -> list[Plan]:
     check_output(SWEEP, config.out, [config.data])
     samples = [keeping_positive(sample, config.out / "trials") for sample in config.samples()]
     plans = [_rankable(plan(sample, ranks=sample.devices)) for sample in samples]
-    ledger = Ledger.open(config, plans[0].shards.fingerprint)
+    ledger = SweepState.open(config, plans[0].shards.fingerprint)
     one_of_each_batch = {
         entry.values.get("batch_size"): number
         for number, entry in enumerate(ledger.entries, 1)
@@ -54,19 +54,19 @@ def check_sweep(config: SweepConfig) -> list[Plan]:
 
 def _sweep(config: SweepConfig, plans: list[Plan], followers: list[socket.socket]) -> pd.DataFrame:
     shards = open_shards(config.data)
-    ledger = Ledger.open(config, shards.fingerprint)
+    ledger = SweepState.open(config, shards.fingerprint)
     _search(config, ledger, followers, plans)
     _drop_checkpoints(ledger)  # A pruned trial's ranks train on for a moment, and may have saved again.
     return _conclude(config, ledger, shards, notes_of(plans))
 
 
-def _training(config: SweepConfig, ledger: Ledger, number: int) -> TrainConfig:
+def _training(config: SweepConfig, ledger: SweepState, number: int) -> TrainConfig:
     values, group = ledger.entries[number - 1].values, config.wandb_group or ledger.group
     options = config.training({"wandb_group": group, **values, "out": ledger.run(number).folder})
     return keeping_positive(options, options.out.parent)
 
 
-def _drop_checkpoints(ledger: Ledger) -> None:
+def _drop_checkpoints(ledger: SweepState) -> None:
     """Those of the trials that have ended: extending the sweep needs only their scores."""
     for number in ledger.ended:
         shutil.rmtree(ledger.run(number).checkpoints, ignore_errors=True)
@@ -81,7 +81,9 @@ def _rankable(job: Plan) -> Plan:
     return job
 
 
-def _search(config: SweepConfig, ledger: Ledger, followers: list[socket.socket], plans: list[Plan]) -> None:
+def _search(
+    config: SweepConfig, ledger: SweepState, followers: list[socket.socket], plans: list[Plan]
+) -> None:
     ended = ledger.ended
     total = max(config.count, len(ledger.entries))
     if len(ended) == total:
@@ -147,7 +149,7 @@ def _described(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} {shown(value)}" for name, value in values.items())
 
 
-def _conclude(config: SweepConfig, ledger: Ledger, shards: Shards, notes: list[str]) -> pd.DataFrame:
+def _conclude(config: SweepConfig, ledger: SweepState, shards: Shards, notes: list[str]) -> pd.DataFrame:
     rows, options = [], {}
     for number, entry in enumerate(ledger.entries, 1):
         run = ledger.run(number)

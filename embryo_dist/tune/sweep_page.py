@@ -8,21 +8,21 @@ import pandas as pd
 from embryo_dist.config.tune import SweepConfig
 from embryo_dist.evaluation.bootstrap import Estimate, tabulate
 from embryo_dist.evaluation.metrics import TITLES, measure
-from embryo_dist.evaluation.page import write_page
 from embryo_dist.evaluation.scores import Scores
+from embryo_dist.reports.page import write_page
 from embryo_dist.shards.reading import Shards
 from embryo_dist.tune import figures
-from embryo_dist.tune.ledger import Ledger
+from embryo_dist.tune.formatting import METRICS, shown
+from embryo_dist.tune.state import SweepState
 from embryo_dist.tune.statistics import Resampled, lead
 from embryo_dist.tune.validation import validation_scores, validations
-from embryo_dist.tune.words import METRICS, shown
 
 MOST_COMPARED = 50
 
 
 def write_sweep_page(
     config: SweepConfig,
-    ledger: Ledger,
+    ledger: SweepState,
     table: pd.DataFrame,
     values: dict[int, dict[str, Any]],
     shards: Shards,

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from embryo_dist.distributed.launch import Line
+from embryo_dist.data.task import choose_task
+from embryo_dist.distributed.launch import Metrics
 from embryo_dist.evaluation.scores import Scores, scores_in
 from embryo_dist.models.saved import Card
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards
-from embryo_dist.shards.task import choose_task
 from embryo_dist.tables import read_table
 
 
@@ -27,11 +27,11 @@ def validation_scores(run: Run, shards: Shards) -> Scores:
     return scores_in(card, read_table(run.validation_file))
 
 
-def validations(run: Run) -> list[Line]:
+def validations(run: Run) -> list[Metrics]:
     return [line for line in run.metrics() if "kept" in line] if run.metrics_file.exists() else []
 
 
-def reports(run: Run, new: Iterable[Line] = ()) -> Iterator[Line]:
+def reports(run: Run, new: Iterable[Metrics] = ()) -> Iterator[Metrics]:
     """For ASHA, the best AUC so far after each epoch: first of earlier attempts, then of `new` epochs."""
     epoch, score = -1, 0.0
     for line in itertools.chain(validations(run), new):

@@ -9,10 +9,10 @@ from embryo_dist.distributed.launch import launch
 def fail_on_the_second_rank(folder, world):
     (folder / str(os.getpid())).touch()
     yield {"ranks": world.size}
-    world.anywhere(True)
+    world.any_rank(True)
     if world.rank == 1:
         raise FileNotFoundError("the real cause")
-    world.anywhere(True)
+    world.any_rank(True)
 
 
 def test_a_failure_on_one_rank_ends_all_with_its_cause(tmp_path):

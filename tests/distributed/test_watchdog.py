@@ -33,7 +33,7 @@ def steps(plan, world):
 
 def slow_parts(_, world):
     for _ in ("setting up", "saving"):
-        time.sleep(4 * world.leads)
+        time.sleep(4 * world.is_main)
         world.barrier()
         world.watchdog.beat(slow=False)
         world.watchdog.beat(slow=True)

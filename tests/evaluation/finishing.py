@@ -9,16 +9,16 @@ from sklearn.linear_model import LogisticRegression
 
 from embryo_dist.config.schema import to_yaml
 from embryo_dist.config.training import TrainConfig
+from embryo_dist.data.task import choose_task
 from embryo_dist.distributed.world import World
-from embryo_dist.evaluation.conclude import conclude
-from embryo_dist.evaluation.features import features
 from embryo_dist.evaluation.seen import patient_list, record_of, with_hashes
 from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.features import features
 from embryo_dist.models.saved import Card, Model
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import open_shards
-from embryo_dist.shards.task import choose_task
 from embryo_dist.tables import write_table
+from embryo_dist.training.finalize import finalize
 from tests import packing
 
 CPU = World(torch.device("cpu"))
@@ -82,5 +82,5 @@ def finish(data, out, *, backbone="cbr-tiny", ancestors=(), **options):
     lines = [{"step": step, "epoch": step, "loss": 3 / step, "chance_loss": 3} for step in (1, 2, 3)]
     lines += [{"step": 3, "epoch": 3, "val_auc": None, "val_accuracy": 0.5}]
     run.metrics_file.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    conclude(run, model, task, rows, found, config)
+    finalize(run, model, task, rows, found, config)
     return run

@@ -12,13 +12,13 @@ import safetensors.torch
 import torch
 
 from embryo_dist import TrainConfig, UserError, VerifyConfig, train, verify_shards
-from embryo_dist.evaluation.features import over_symmetries
-from embryo_dist.evaluation.outliers import excess
+from embryo_dist.detector.finder import load_detector
+from embryo_dist.inference.outliers import excess
 from embryo_dist.models.encoder import as_images
+from embryo_dist.models.features import over_symmetries
 from embryo_dist.models.saved import load_model
 from embryo_dist.runs import Run
 from embryo_dist.shards.copies import find_copies
-from embryo_dist.shards.detector import load_detector
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.tables import read_table
 from embryo_dist.training import checkpoint

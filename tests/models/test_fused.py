@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from embryo_dist.distributed.batchnorm import Census, make_global
+from embryo_dist.distributed.batchnorm import BatchCounts, make_global
 from embryo_dist.distributed.launch import launch
 from embryo_dist.models import fused
 from embryo_dist.models.encoder import Encoder
@@ -86,7 +86,7 @@ def compare_shared(rank, shares, folded):
     state, gradients = outcome(Encoder.forward, copy.deepcopy(encoder), images, directions)
     state["features"] = state["features"].split(shares)[rank]
 
-    make_global(encoder, Census(shares[rank], sum(shares)))
+    make_global(encoder, BatchCounts(shares[rank], sum(shares)))
     mine = images.split(shares)[rank] if shares[rank] else torch.zeros_like(images[:1])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         found = outcome(fused_encode(folded[rank]), encoder, mine, directions.split(shares)[rank])

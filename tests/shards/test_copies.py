@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 from scipy.sparse.csgraph import connected_components
 
+from embryo_dist.ingest.sources.decoding import decode_bytes
 from embryo_dist.shards.copies import BITS, find_copies, group_copies, image_hashes, phash
 from embryo_dist.shards.reading import open_shards
-from embryo_dist.shards.sources.decoding import decode_bytes
+from tests.ingest.exports import encode, noise, well
 from tests.packing import pack
-from tests.shards.exports import encode, noise, well
 
 COPIES = {
     "exact": lambda frame: frame,

@@ -9,10 +9,11 @@ import pytest
 
 from embryo_dist.config.shards import VerifyConfig
 from embryo_dist.errors import UserError
-from embryo_dist.shards import packing, stores, writing
+from embryo_dist.ingest import packing
+from embryo_dist.shards import stores, writing
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.shards.verify import verify_shards
-from tests.shards.exports import build, clinic, stack
+from tests.ingest.exports import build, clinic, stack
 
 TAR = "train-000000.tar"
 

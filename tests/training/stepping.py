@@ -11,10 +11,10 @@ from embryo_dist import TrainConfig
 from embryo_dist.config.schema import to_yaml
 from embryo_dist.distributed.collectives import sum_over_ranks
 from embryo_dist.distributed.launch import launch
-from embryo_dist.training.learner import Learner
-from embryo_dist.training.methods import make_lesson
 from embryo_dist.training.plan import plan
 from embryo_dist.training.stages import begun
+from embryo_dist.training.trainer import Trainer
+from embryo_dist.training.wiring import make_lesson
 
 
 def tiny(shards, out, **options):
@@ -49,15 +49,15 @@ def take_steps(config, world, steps):
     with begun(job := plan(config, world.size), world) as probe:
         lesson = make_lesson(job, probe)
         start = copied(lesson.network.state_dict())
-        learner = Learner(lesson, job.config)
+        trainer = Trainer(lesson, job.config)
         readings = [
-            learner.step(batch, lesson.lr(step)) for step, batch in enumerate(lesson.batches(range(steps)))
+            trainer.step(batch, lesson.lr(step)) for step, batch in enumerate(lesson.batches(range(steps)))
         ]
         losses = sum_over_ranks(torch.stack(readings)[:, 0]).cpu()
         return {
             "start": start,
-            "weights": copied(learner.weights()),
-            "moments": copied(dict(learner.moments())),
+            "weights": copied(trainer.weights()),
+            "moments": copied(dict(trainer.moments())),
             "losses": losses,
         }
 

@@ -22,11 +22,11 @@ from embryo_dist import (
 )
 from embryo_dist.distributed.gpus import SHARE_VARIABLE
 from embryo_dist.distributed.world import alone
+from embryo_dist.methods.losses import supcon
 from embryo_dist.runs import Run
 from embryo_dist.synthetic.cohort import PATTERN
 from embryo_dist.tables import read_table
-from embryo_dist.training.losses import supcon
-from embryo_dist.training.self_check import FALLS_BACK
+from embryo_dist.training.fast.self_check import FALLS_BACK
 from embryo_dist.training.train import epochs
 from tests import packing
 from tests.training.stepping import on_ranks, take_steps, tiny

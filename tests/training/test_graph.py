@@ -10,7 +10,7 @@ import torch
 from embryo_dist import UserError
 from embryo_dist.distributed.world import alone
 from embryo_dist.runs import Run
-from embryo_dist.training import learner
+from embryo_dist.training import trainer
 from embryo_dist.training.plan import plan
 from embryo_dist.training.stages import first_stage
 from tests.training.stepping import tiny
@@ -46,7 +46,7 @@ def stand_in(patch, fails):
     patch.setattr(torch.cuda, "CUDAGraph", Graph)
     patch.setattr(torch.cuda, "graph", capture)
     patch.setattr(torch.cuda, "current_stream", lambda: None)
-    patch.setattr(learner, "captures", lambda execution, _: execution.cuda_graph)
+    patch.setattr(trainer, "captures", lambda execution, _: execution.cuda_graph)
 
 
 def failing_on_the_last_rank(job, world):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from embryo_dist.models.encoder import Encoder
-from embryo_dist.training import hardware
+from embryo_dist.training.fast import hardware
 from tests.training.stepping import tiny
 
 pytest.importorskip("triton")

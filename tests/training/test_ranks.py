@@ -11,9 +11,9 @@ from pytorch_metric_learning.losses import NTXentLoss, SupConLoss
 from embryo_dist.distributed import zero
 from embryo_dist.distributed.launch import launch
 from embryo_dist.distributed.world import alone
-from embryo_dist.training.methods import make_lesson
 from embryo_dist.training.plan import plan
 from embryo_dist.training.stages import begun, first_stage
+from embryo_dist.training.wiring import make_lesson
 from tests import packing
 from tests.training.stepping import default_dtype, on_ranks, take_steps, tiny
 

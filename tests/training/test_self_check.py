@@ -13,18 +13,19 @@ import timm
 import torch
 
 from embryo_dist import train
+from embryo_dist.data.augment import augment, draw_paya
+from embryo_dist.data.loader import Loader
+from embryo_dist.data.pixels import Resident
+from embryo_dist.data.sampler import BatchSampler
 from embryo_dist.distributed.launch import launch
 from embryo_dist.distributed.world import alone
 from embryo_dist.errors import FastPathFailed
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.saved import load_model
 from embryo_dist.runs import Run
-from embryo_dist.training import fast_path, hardware
-from embryo_dist.training.augment import augment, draw_paya
-from embryo_dist.training.batches import Batches
-from embryo_dist.training.schedule import Schedule
-from embryo_dist.training.self_check import fused_blocks
-from embryo_dist.training.store import Resident
+from embryo_dist.training.fast import choice as fast_path
+from embryo_dist.training.fast import hardware
+from embryo_dist.training.fast.self_check import fused_blocks
 from tests.training.stepping import take_steps, tiny
 
 pytest.importorskip("triton")
@@ -70,8 +71,8 @@ def choices(cases, world):
     hardware.fuses = lambda *_: True
     encoder, rows = small_resnet(), np.arange(BATCH)
     pixels = torch.randint(100, 200, (BATCH, SIZE, SIZE, 3), dtype=torch.uint8)
-    batches = Batches(
-        Schedule(BATCH, BATCH, BATCH, 1, 0, world), Resident(rows, pixels), rows, None, 2, draw_paya
+    batches = Loader(
+        BatchSampler(BATCH, BATCH, BATCH, 1, 0, world), Resident(rows, pixels), rows, None, 2, draw_paya
     )
     before = {name: tensor.clone() for name, tensor in encoder.state_dict().items()}
     for fault, cache in cases:

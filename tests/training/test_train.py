@@ -15,7 +15,7 @@ import torch
 from embryo_dist import BuildConfig, TrainConfig, UserError, build_shards, train
 from embryo_dist.cli import main
 from embryo_dist.distributed.world import alone
-from embryo_dist.evaluation.features import features
+from embryo_dist.models.features import features
 from embryo_dist.models.saved import load_model
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards, open_shards
@@ -118,7 +118,7 @@ def test_nothing_in_the_test_split_changes_the_model(trained, blob_shards, tmp_p
 def test_the_best_epoch_is_the_one_that_is_saved(blob_shards, tmp_path, monkeypatch):
     train(tiny(blob_shards, tmp_path / "one", epochs=1))
     falling = iter([0.9, 0.8, 0.7])
-    monkeypatch.setattr("embryo_dist.training.probe.auc", lambda *_: next(falling))
+    monkeypatch.setattr("embryo_dist.training.validation.auc", lambda *_: next(falling))
     train(tiny(blob_shards, tmp_path / "three", epochs=3))
     one, three = (load_model(tmp_path / name / "model.safetensors").state_dict() for name in ("one", "three"))
     torch.testing.assert_close(three, one, rtol=0, atol=0)

@@ -106,7 +106,7 @@ def measure(Y, Sums, M, N, BM, BN, EXACT):
 @kernel
 def normalise(Y, Residual, floor, Out, Sums, count, Statistics, norm, EPS, MOMENTUM, M, N, BM, BN, EXACT):
     """BatchNorm from the sums of `count` values, or from the running statistics if that is 0."""
-    Weight, Bias, RunningMean, RunningVariance, Batches = norm
+    Weight, Bias, RunningMean, RunningVariance, Loader = norm
     _, n, at, live = tile(M, N, BM, BN)
     y = tl.load(Y + at, live)
     if count > 0:
@@ -130,7 +130,7 @@ def normalise(Y, Residual, floor, Out, Sums, count, Statistics, norm, EPS, MOMEN
             unbiased = variance * count / tl.maximum(count - 1, 1)
             tl.store(RunningMean + n, tl.load(RunningMean + n) * (1 - MOMENTUM) + mean * MOMENTUM)
             tl.store(RunningVariance + n, tl.load(RunningVariance + n) * (1 - MOMENTUM) + unbiased * MOMENTUM)
-            tl.store(Batches, tl.load(Batches) + 1, tl.program_id(0) == 0)
+            tl.store(Loader, tl.load(Loader) + 1, tl.program_id(0) == 0)
 
 
 @kernel

@@ -51,7 +51,7 @@ class Unit:
         self.y_sums, self.g_sums = zeros[:2, : 2 * conv.out_channels]
         self.x_sums, self.shift = zeros[2:]
         self.statistics = norm.weight.new_empty(4, conv.out_channels)
-        self.census = norm.census if isinstance(norm, GlobalBatchNorm) else None
+        self.batch_counts = norm.batch_counts if isinstance(norm, GlobalBatchNorm) else None
         self.y: Tensor | None = None
         """The convolution's output. It is never written if BatchNorm is folded in."""
         self.gate: Tensor | None = None
@@ -135,10 +135,10 @@ class Unit:
 
     def _normalise(self, measured: Tensor, y: Tensor, residual: Tensor | None) -> Tensor:
         norm, out = self.norm, torch.empty_like(y)
-        images = self.census.everywhere if self.census else len(measured)
+        images = self.batch_counts.everywhere if self.batch_counts else len(measured)
         self.count = images * measured.shape[1] * measured.shape[2] if norm.training else 0
-        self.weighted = not self.census or self.census.here > 0
-        if self.census:
+        self.weighted = not self.batch_counts or self.batch_counts.here > 0
+        if self.batch_counts:
             dist.all_reduce(self.y_sums if self.weighted else self.y_sums.zero_())
         state = norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked
         sums = self.y_sums, self.count, self.statistics
@@ -148,7 +148,7 @@ class Unit:
 
     def _books(self) -> tuple[tuple[Tensor, ...], int, int]:
         everyones = self.g_sums
-        if self.census:
+        if self.batch_counts:
             dist.all_reduce(everyones := everyones.clone())
         self.d_norm = torch.empty_like(self.norm.weight), torch.empty_like(self.norm.bias)
         return (self.statistics, self.g_sums, everyones, *self.d_norm), self.count, int(self.weighted)

@@ -1,0 +1,1 @@
+"""From shards to batches: which rows a task uses, their order, their pixels and their augmentation."""

@@ -1,0 +1,1 @@
+"""Using a finished model: features, predictions, ensembles, Grad-CAM and export."""

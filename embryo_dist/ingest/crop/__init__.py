@@ -1,0 +1,1 @@
+"""From a frame to a sample: finding the embryo, cropping it, or cutting tiles."""

@@ -1,0 +1,1 @@
+"""From a clinic's table to each embryo's patient, cycle and labels."""

@@ -1,0 +1,104 @@
+"""Samples wait here between being cut and being packed, so that a killed build carries on."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from embryo_dist.errors import UserError
+from embryo_dist.ingest.frames import Rejection, Sample
+from embryo_dist.shards.manifest import REJECTED_COLUMNS
+from embryo_dist.shards.reading import Pixels
+
+MOMENTS_A_COMMIT = 128
+_SAMPLE: tuple[str, ...] = (
+    "embryo",
+    "hpi",
+    "x",
+    "y",
+    "frame_hpi",
+    "confidence",
+    "digest",
+    "phash",
+    "slide",
+    "mask",
+)
+_SAMPLE += ("frame_label", "clipped")
+_NUMBERS = ("hpi", "x", "y", "frame_hpi", "confidence")
+
+
+@dataclass(frozen=True)
+class Staging:
+    database: sqlite3.Connection
+
+    def done(self) -> int:
+        """How many moments are here in full."""
+        count: int = self.database.execute("SELECT done FROM progress").fetchone()[0]
+        return count
+
+    def fill(self, results: Iterable[Sample | Rejection | None]) -> None:
+        """Keep what `Cutter.cut` yields."""
+        done, unsaved = self.done(), 0
+        for result in results:
+            if result is not None:
+                self._add(result)
+                unsaved += 1
+                continue
+            done += 1
+            self.database.execute("UPDATE progress SET done = ?", [done])
+            if unsaved >= MOMENTS_A_COMMIT:
+                self.database.commit()
+                unsaved = 0
+        self.database.commit()
+
+    def _add(self, result: Sample | Rejection) -> None:
+        pixels, stored = result.pixels, None
+        if pixels is not None:
+            stored = self.database.execute("INSERT INTO pixels VALUES (?)", [pixels.tobytes()]).lastrowid
+        if isinstance(result, Sample):
+            first, *others = np.moveaxis(result.pixels, 2, 0)
+            grey = all(np.array_equal(first, other) for other in others)
+            table, row = "samples", [*(getattr(result, name) for name in _SAMPLE), grey, stored]
+        else:
+            table, row = "rejections", [*(getattr(result, name) for name in REJECTED_COLUMNS), stored]
+        self.database.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+
+    def table(self, name: str) -> pd.DataFrame:
+        """The `samples` or `rejections`; `stored` is where their pixels are."""
+        chunks = pd.read_sql(f"SELECT * FROM {name}", self.database, chunksize=4096)
+        numbers = (chunk.astype({name: float for name in _NUMBERS if name in chunk}) for chunk in chunks)
+        return pd.concat(numbers, ignore_index=True)
+
+    def pixels(self, stored: int, size: int) -> Pixels:
+        (data,) = self.database.execute("SELECT data FROM pixels WHERE rowid = ?", [int(stored)]).fetchone()
+        return np.frombuffer(data, np.uint8).reshape(size, size, -1)
+
+
+@contextmanager
+def open_staging(path: Path, inputs: str) -> Iterator[Staging]:
+    """The spool at `path`, emptied unless it was cut from the same `inputs`."""
+    try:
+        # The folder is already locked, and SQLite's own locks fail on some network file systems.
+        with closing(sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)) as database:
+            database.execute("PRAGMA page_size = 16384")
+            database.execute("PRAGMA secure_delete = OFF")
+            database.execute("CREATE TABLE IF NOT EXISTS progress (inputs, done)")
+            if database.execute("SELECT inputs FROM progress").fetchone() != (inputs,):
+                database.executescript(f"""
+                    BEGIN;
+                    DROP TABLE IF EXISTS samples;
+                    DROP TABLE IF EXISTS rejections;
+                    DROP TABLE IF EXISTS pixels;
+                    CREATE TABLE samples ({", ".join(_SAMPLE)}, grey, stored);
+                    CREATE TABLE rejections ({", ".join(REJECTED_COLUMNS)}, stored);
+                    CREATE TABLE pixels (data);
+                    DELETE FROM progress; INSERT INTO progress VALUES ('{inputs}', 0);
+                    COMMIT;
+                """)
+            yield Staging(database)
+    except sqlite3.DatabaseError as error:
+        raise UserError(f"{path} cannot be written ({error}): free some space, or delete it.") from None

@@ -1,0 +1,1 @@
+"""What trains an encoder: each method's views, augmentation, head, loss and schedule."""

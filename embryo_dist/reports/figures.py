@@ -1,0 +1,168 @@
+"""The report's figures. Each is returned as the `src` of an image, or None if there is nothing to draw."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.decomposition import PCA
+from sklearn.manifold import TSNE
+from sklearn.metrics import roc_curve
+from torch import Tensor
+
+from embryo_dist.evaluation.metrics import weighted_auc
+from embryo_dist.evaluation.scores import Scores
+from embryo_dist.inference.gradcam import grad_cam, overlay, visible
+from embryo_dist.models.saved import Model
+from embryo_dist.reports.page import COLOURS, GREY, picture, plot
+from embryo_dist.shards.reading import Shards
+
+FEWEST_MAPPED, MOST_MAPPED = 5, 1000
+MOST_LOSS_POINTS = 500
+CASES = 8
+
+
+@dataclass(frozen=True)
+class Case:
+    embryo: str
+    label: str
+    call: str
+    probability: float
+    """Of the class that is called."""
+    image: str
+    heat: str
+
+
+def roc(runs: Mapping[str, Scores]) -> str | None:
+    """A curve for each run's positive class; for one run with more than two classes, for each class."""
+    curves = {name: (scores.positive, scores.score) for name, scores in runs.items()}
+    first = next(iter(runs.values()))
+    if len(runs) == 1 and len(first.card.classes) > 2:
+        classes = reversed(list(enumerate(first.card.classes)))  # In the colours of the t-SNE map.
+        curves = {name: (first.labels == index, first.probabilities[:, index]) for index, name in classes}
+    curves = {name: curve for name, curve in curves.items() if 0 < curve[0].sum() < len(curve[0])}
+
+    def draw(figure: Figure) -> None:
+        axes = _unit_square(figure, "1 – specificity", "Sensitivity")
+        lines = [axes.plot(*roc_curve(*curve)[:2], linewidth=1.8)[0] for curve in curves.values()]
+        titles = [
+            f"{name}, AUC {weighted_auc(positive, score, np.ones((1, len(score))))[0]:.3f}"
+            for name, (positive, score) in curves.items()
+        ]
+        if len(lines) <= len(COLOURS):
+            axes.legend(lines, titles, loc="lower right").set_in_layout(False)
+        if len(runs) == 1 and len(first.card.classes) == 2:
+            operating = first.calls[~first.positive].mean(), first.calls[first.positive].mean()
+            axes.plot(*operating, "o", color=COLOURS[1])
+
+    return plot(draw) if curves else None
+
+
+def reliability(runs: Sequence[Sequence[Mapping[str, Any]]], positive: str) -> str | None:
+    """A line through each run's bins, with their intervals if there is one run."""
+
+    def draw(figure: Figure) -> None:
+        axes = _unit_square(figure, "Mean score", f"Share that is {positive}")
+        for bins in runs:
+            _curve(axes, bins, "score", "observed", marker="o", markersize=5)
+        for each in runs[0] if len(runs) == 1 else ():
+            if each["interval"]:
+                axes.vlines(each["score"], *each["interval"], color=COLOURS[0], linewidth=1, alpha=0.4)
+
+    return plot(draw) if len(runs[0]) > 1 else None
+
+
+def tsne(scores: Scores, features: Tensor) -> str | None:
+    """The encoder's `features` of these samples (or of a random thousand), by class."""
+    chosen = np.random.default_rng(0).permutation(len(scores))[:MOST_MAPPED]
+    points, shown = features[chosen].double().numpy(), scores.take(chosen)
+    if len(np.unique(points, axis=0)) < FEWEST_MAPPED:
+        return None
+    points = PCA(min(50, *points.shape), random_state=0).fit_transform(points)
+    x, y = (
+        TSNE(
+            perplexity=min(30, (len(points) - 1) / 3),
+            max_iter=500,
+            method="exact" if len(points) < 150 else "barnes_hut",
+            random_state=0,
+        )
+        .fit_transform(points / points.std())
+        .T
+    )
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        axes.set_axis_off()
+        classes = scores.card.classes
+        marks = [
+            axes.scatter(x[shown.labels == index], y[shown.labels == index], s=22, alpha=0.85, linewidths=0)
+            for index in reversed(range(len(classes)))
+        ]
+        wrong = shown.calls != shown.labels
+        marks.append(
+            axes.scatter(x[wrong], y[wrong], s=60, facecolors="none", edgecolors="#1d2733", linewidths=0.7)
+        )
+        figure.legend(marks, [*reversed(classes), "called wrongly"], loc="outside right upper")
+
+    return plot(draw, 7.5, 4.4)
+
+
+def training_curves(lines: Sequence[Mapping[str, Any]]) -> str | None:
+    """The loss and the validation figures of a run's metrics.jsonl."""
+    steps = [line for line in lines if "loss" in line]
+    steps = steps[:: 1 + len(steps) // MOST_LOSS_POINTS]
+
+    def draw(figure: Figure) -> None:
+        loss, validation = figure.subplots(1, 2)
+        loss.set(xlabel="Step", title="Training")
+        validation.set(xlabel="Epoch", title="Validation")
+        _curve(loss, steps, "step", "loss", label="loss", marker="." if len(steps) < 30 else "")
+        _curve(loss, steps, "step", "chance_loss", label="chance", color=GREY, linestyle="--")
+        _curve(validation, lines, "epoch", "val_auc", label="AUC", marker=".")
+        _curve(validation, lines, "epoch", "val_accuracy", label="accuracy", marker=".")
+        if kept := [line["epoch"] for line in lines if line.get("kept")]:
+            validation.axvline(kept[-1], color=GREY, linestyle=":", label="epoch kept")
+        for axes in (loss, validation):
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+            if axes.lines:
+                axes.legend()
+            else:
+                axes.set_axis_off()
+                axes.text(0.5, 0.5, "No figure was logged.", ha="center", color=GREY)
+
+    return plot(draw, 9, 3) if steps else None
+
+
+def gallery(model: Model, shards: Shards, scores: Scores, *, right: bool) -> list[Case]:
+    """Grad-CAMs of the surest right or wrong calls, the classes in turn. `scores` come from `score_rows`."""
+    calls = scores.calls
+    sure = scores.probabilities[np.arange(len(scores)), calls]
+    surest = np.argsort(-sure, kind="stable")
+    surest = surest[(calls == scores.labels)[surest] == right]
+    turn = scores.samples.iloc[surest].groupby(calls[surest]).cumcount().to_numpy()
+    chosen = surest[np.argsort(turn, kind="stable")[:CASES]]
+    cases = scores.take(chosen)
+    table = cases.table("test").assign(sure=sure[chosen])
+    pixels = shards.read(cases.samples.index.to_numpy())
+    images = [visible(sample, model.card.preprocessing.colour) for sample in pixels]
+    return [
+        Case(row.embryo, row.label, row.prediction, row.sure, picture(image), picture(overlay(image, heat)))
+        for row, image, heat in zip(
+            table.itertuples(), images, grad_cam(model, pixels, cases.calls), strict=True
+        )
+    ]
+
+
+def _unit_square(figure: Figure, across: str, up: str) -> Axes:
+    axes = figure.subplots()
+    axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=0.9)
+    axes.set(xlabel=across, ylabel=up, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    return axes
+
+
+def _curve(axes: Axes, lines: Sequence[Mapping[str, Any]], x: str, y: str, **style: Any) -> None:
+    if points := [(line[x], line[y]) for line in lines if line.get(y) is not None]:
+        axes.plot(*zip(*points, strict=True), linewidth=1.3, **style)

@@ -1,0 +1,1 @@
+"""What a model predicts: each kind's labels, readout, calibration, metrics and columns."""
