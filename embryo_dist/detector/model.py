@@ -2,16 +2,12 @@
 
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from embryo_dist.errors import UserError
-from embryo_dist.files import atomic
-from embryo_dist.models.saved import portable
+from embryo_dist.models.tensor_files import TensorFormat
 
-FORMAT = 1
+FORMAT = TensorFormat("detector", 1, marker="detector", maker="`shards detector`", version_key="detector")
 SIDE = 96
 """Of the network's input, in pixels."""
 
@@ -47,22 +43,10 @@ class Detector(nn.Module):
 
 
 def save_detector(detector: Detector, path: Path) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(
-            safetensors.torch.save(portable(detector.state_dict()), {"detector": str(FORMAT)})
-        )
+    FORMAT.save(path, detector.state_dict())
 
 
 def read_detector(path: Path) -> Detector:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            version = (file.metadata() or {}).get("detector")
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged ({error}): copy it again.") from None
-    if version is None:
-        raise UserError(f"{path} is not a detector: name the --out of a `shards detector`.")
-    if version != str(FORMAT):
-        raise UserError(f"{path} is a detector of format {version}: upgrade embryo-dist to open it.")
     detector = Detector()
-    detector.load_state_dict(safetensors.torch.load_file(path))
+    detector.load_state_dict(FORMAT.load(path)[0])
     return detector.eval()

@@ -3,18 +3,14 @@
 import json
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
-import torch
 from torch import Tensor, nn
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import record, to_values
-from embryo_dist.errors import UserError
-from embryo_dist.files import atomic
 from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.tensor_files import TensorFormat
 
-FORMAT = 2
+FORMAT = TensorFormat("model", version=2, marker="card", maker="`train`")
 _SUMMARY = "summary."
 
 
@@ -48,7 +44,7 @@ class Model(nn.Module):
         self.classifier = nn.Linear(encoder.width, len(card.classes)) if card.classes else nn.Identity()
         self.summary: dict[str, Tensor] = {}
         """What its training samples were like, if there were enough to say. Format 1 has none."""
-        self.format = FORMAT
+        self.format = FORMAT.version
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor:
@@ -57,42 +53,19 @@ class Model(nn.Module):
 
 
 def save_model(model: Model, path: Path) -> None:
-    metadata = {"format": str(FORMAT), "card": json.dumps(to_values(model.card))}
     tensors = model.state_dict() | {_SUMMARY + name: tensor for name, tensor in model.summary.items()}
-    with atomic(path) as scratch:
-        scratch.write_bytes(safetensors.torch.save(portable(tensors), metadata))
+    FORMAT.save(path, tensors, card=json.dumps(to_values(model.card)))
 
 
 def load_model(path: Path) -> Model:
-    card, tensors = load_card(path), safetensors.torch.load_file(path)
+    card, (tensors, metadata) = load_card(path), FORMAT.load(path)
     model = Model(card, Encoder(card.backbone, card.preprocessing.channels, card.preprocessing.size))
     summary = [name for name in tensors if name.startswith(_SUMMARY)]
     model.summary = {name.removeprefix(_SUMMARY): tensors.pop(name) for name in summary}
-    model.format = int(_metadata(path)["format"])
+    model.format = int(metadata["format"])
     model.load_state_dict(tensors)
     return model
 
 
 def load_card(path: Path) -> Card:
-    return Card(**json.loads(_metadata(path)["card"]))
-
-
-def _metadata(path: Path) -> dict[str, str]:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata: dict[str, str] = file.metadata() or {}
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is damaged, or is not a model ({error}): copy it again.") from None
-    if "card" not in metadata:
-        raise UserError(f"{path} is not a model that embryo-dist trained.")
-    if metadata["format"] not in map(str, range(1, FORMAT + 1)):
-        raise UserError(f"{path} is a model of format {metadata['format']}: upgrade embryo-dist to open it.")
-    return metadata
-
-
-def portable(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copies on the CPU, laid out as safetensors wants them."""
-    return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
+    return Card(**json.loads(FORMAT.metadata(path)["card"]))

@@ -5,15 +5,13 @@ import zlib
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import safetensors
-import safetensors.torch
-
 from embryo_dist.distributed.engine import Tensors
 from embryo_dist.errors import UserError
 from embryo_dist.files import atomic
+from embryo_dist.models.tensor_files import TensorFormat
 from embryo_dist.terminal import say
 
-FORMAT = 1
+FORMAT = TensorFormat("checkpoint", version=1, marker="standing", maker="`train`")
 KEEP = 2
 
 
@@ -48,8 +46,7 @@ def save(checkpoint: Checkpoint, folder: Path) -> None:
         for part in ("weights", "moments", "best")
         for name, tensor in getattr(checkpoint, part).items()
     }
-    metadata = {"format": str(FORMAT), "standing": json.dumps(asdict(checkpoint.standing))}
-    content = safetensors.torch.save(tensors, metadata)
+    content = FORMAT.serialize(tensors, standing=json.dumps(asdict(checkpoint.standing)))
     path = folder / f"step-{checkpoint.standing.step:09}-{zlib.crc32(content):08x}.safetensors"
     with atomic(path) as scratch:
         scratch.write_bytes(content)
@@ -75,13 +72,10 @@ def load_newest(folder: Path) -> Checkpoint | None:
 
 def _load(path: Path) -> Checkpoint:
     parts: dict[str, Tensors] = {"weights": {}, "moments": {}, "best": {}}
-    with safetensors.safe_open(path, "pt") as file:
-        metadata = file.metadata()
-        if metadata["format"] != str(FORMAT):
-            raise UserError(f"{path} is a checkpoint of format {metadata['format']}: upgrade embryo-dist.")
-        for key in file.offset_keys():
-            part, name = key.split("/", 1)
-            parts[part][name] = file.get_tensor(key).clone()  # Not a view of a file that pruning will delete.
+    tensors, metadata = FORMAT.load(path)
+    for key, tensor in tensors.items():
+        part, name = key.split("/", 1)
+        parts[part][name] = tensor
     return Checkpoint(TrainState(**json.loads(metadata["standing"])), **parts)
 
 
