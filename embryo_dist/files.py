@@ -2,12 +2,24 @@
 
 import errno
 import fcntl
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from embryo_dist.errors import UserError
+
+
+def cache_folder(name: str = "") -> Path:
+    """The folder `name` in the user's cache, or the cache itself. It may not exist yet."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "embryo-dist")
+    return Path(os.environ.get("EMBRYO_DIST_CACHE") or default, name)
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def make_folder(folder: Path) -> None:

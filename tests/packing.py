@@ -1,17 +1,14 @@
-"""Small synthetic shards, packed directly for tests that are not about building them."""
+"""Small synthetic shards, from the real writer, for tests that are not about reading exports."""
 
-import hashlib
-import io
-import json
-import tarfile
 import zlib
 
 import numpy as np
 import pandas as pd
 
 from embryo_dist.config.preprocessing import Preprocessing
-from embryo_dist.config.schema import to_values
-from embryo_dist.shards.manifest import Manifest, Shard
+from embryo_dist.shards.copies import central_image, digest_of, phash
+from embryo_dist.shards.manifest import OWN_COLUMNS, REJECTED_COLUMNS
+from embryo_dist.shards.writing import write_shards
 from embryo_dist.tables import write_table
 
 
@@ -39,37 +36,14 @@ def blobs(folder, counts=(48, 24, 24), *, size=32, channels=3, classes=("nonviab
 
 def pack(folder, pixels, samples, *, colour=False):
     """Shards of `pixels` [n, size, size, channels]; `samples` has embryo, patient, split and labels."""
-    folder.mkdir(parents=True, exist_ok=True)
-    labels = [name for name in samples if name not in ("embryo", "patient", "cycle", "split", "hpi")]
-    samples = samples.assign(key=[f"{n:08}" for n in range(len(samples))], x="", y="", shard="", offset=0)
-    samples["hpi"] = samples.get("hpi", np.nan)
-    shards = []
-    for split, members in samples.groupby("split"):
-        path = folder / f"{split}-000000.tar"
-        with tarfile.open(path, "w") as tar:
-            for row, key in members["key"].items():
-                np.save(member := io.BytesIO(), pixels[row])
-                header = tarfile.TarInfo(f"{key}.npy")
-                header.size = member.tell()
-                start = tar.offset + tarfile.BLOCKSIZE + header.size - pixels[row].nbytes
-                samples.loc[row, ["shard", "offset"]] = path.name, start
-                member.seek(0)
-                tar.addfile(header, member)
-        digest = hashlib.sha256(path.read_bytes()).hexdigest()
-        shards.append(
-            Shard(name=path.name, split=split, count=len(members), bytes=path.stat().st_size, sha256=digest)
-        )
-    write_table(samples, folder / "samples.csv")
-    write_table(pd.DataFrame(columns=["embryo", "reason", "hpi"]), folder / "rejected.csv")
+    labels = [name for name in samples if name not in OWN_COLUMNS]
+    images = [central_image(sample, colour) for sample in pixels]
+    known = {"hpi": np.nan, "digest": [*map(digest_of, images)], "phash": [*map(phash, images)]}
+    samples = samples.assign(**{name: value for name, value in known.items() if name not in samples})
     times = tuple(sorted(samples["hpi"].dropna().unique()))
-    manifest = Manifest(
-        synthetic=True,
-        preprocessing=Preprocessing(
-            size=pixels.shape[1], channels=pixels.shape[3], colour=colour, hpi=times, crop="none"
-        ),
-        labels={name: tuple(sorted(set(samples[name]) - {""})) for name in labels},
-        shards=tuple(shards),
-        samples_sha256=hashlib.sha256((folder / "samples.csv").read_bytes()).hexdigest(),
+    stored = Preprocessing(
+        size=pixels.shape[1], channels=pixels.shape[3], colour=colour, hpi=times, crop="none"
     )
-    (folder / "manifest.json").write_text(json.dumps(to_values(manifest)))
+    write_table(pd.DataFrame(columns=REJECTED_COLUMNS), folder / "rejected.csv")
+    write_shards(samples, labels, pixels.__getitem__, folder, synthetic=True, preprocessing=stored)
     return folder

@@ -14,7 +14,7 @@ from embryo_dist.config.cluster import Profile
 from embryo_dist.config.schema import to_values, to_yaml
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
-from embryo_dist.shards.stores import cache_settings
+from embryo_dist.files import cache_folder
 
 NOTICE_SECONDS = 180  # Slurm may send the signal up to a minute earlier still.
 MOST_REQUEUES = 100
@@ -63,7 +63,7 @@ def job_script(name: str, options: object, profile: Profile) -> str:
     srun = ["--kill-on-bad-exit", "--export=ALL", *([f"--cpus-per-task={cpus}"] if cpus else [])]
     python = [sys.executable]
     environment = {"PYTHONUNBUFFERED": "1"}
-    caches = cache_settings()[0].parent.absolute() if profile.container else None
+    caches = cache_folder().absolute() if profile.container else None
     if profile.container and caches:
         mounts = list(dict.fromkeys(_mounts(options, profile, caches)))
         environment |= {name: str(caches / folder) for name, folder in CACHES.items()}

@@ -1,16 +1,12 @@
 """From a full spool to finished shards. The manifest is written last: it marks them whole."""
 
-import hashlib
-import json
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from embryo_dist.config.schema import to_values
 from embryo_dist.errors import UserError
-from embryo_dist.files import write_text
 from embryo_dist.ingest import findings
 from embryo_dist.ingest.contact_sheet import write_contact_sheet
 from embryo_dist.ingest.extending import ALREADY_STORED, old_samples, with_old_rejections, with_old_samples
@@ -20,7 +16,7 @@ from embryo_dist.ingest.labels.sheets import heading
 from embryo_dist.ingest.labels.table import IDENTITY, tidy
 from embryo_dist.ingest.plan import Plan
 from embryo_dist.ingest.staging import Staging
-from embryo_dist.shards.manifest import LEADING_COLUMNS, REJECTED_COLUMNS, TRAILING_COLUMNS, Manifest
+from embryo_dist.shards.manifest import REJECTED_COLUMNS
 from embryo_dist.shards.reading import Pixels
 from embryo_dist.shards.splitting import assign_splits, link_patients
 from embryo_dist.shards.writing import shuffled, write_shards
@@ -45,27 +41,23 @@ def pack(plan: Plan, spool: Staging) -> None:
             return old.read(np.array([-1 - place]))[0]
         return spool.pixels(place, stored.size)[..., : stored.channels]
 
-    places = samples["stored"].to_numpy()
-    written, shards = write_shards(samples, lambda row: read(places[row]), config.out)
-    samples = samples.join(written)
-    columns = [name for name in (*LEADING_COLUMNS, *labels, *TRAILING_COLUMNS) if name in samples]
-    write_table(samples[columns], config.out / "samples.csv")
     _write_rejections(plan, rejections)
     findings.summarise(samples, rejections, labels, stored)
     findings.write_duplicates(samples, labels, config.out / "duplicates.csv")
     write_contact_sheet(samples, rejections, read, stored.colour, config.out / "contact_sheet.png")
-    manifest = Manifest(
+    places = samples["stored"].to_numpy()
+    write_shards(
+        samples,
+        labels,
+        lambda row: read(places[row]),
+        config.out,
         synthetic=config.synthetic,
         preprocessing=stored,
-        labels={name: tuple(sorted(set(samples[name].unique()) - {""})) for name in labels},
         classes=None if old and old.manifest.classes is None and not config.classes else config.classes,
         group_by=_grouping(plan, samples),
         test_where=config.test_where,
         test_after=config.test_after,
-        shards=shards,
-        samples_sha256=hashlib.sha256((config.out / "samples.csv").read_bytes()).hexdigest(),
     )
-    write_text(config.out / "manifest.json", json.dumps(to_values(manifest), indent=1, ensure_ascii=False))
 
 
 def _gather(plan: Plan, spool: Staging) -> tuple[Plan, pd.DataFrame, pd.DataFrame]:

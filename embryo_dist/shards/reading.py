@@ -50,10 +50,9 @@ class Shards:
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's shard number, offset and checksum (-1 for none)."""
+        """Each row's shard number, offset and checksum."""
         numbers = pd.Index([shard.name for shard in self.manifest.shards]).get_indexer(self.samples["shard"])
-        listed = self.samples.get("crc32", pd.Series(-1, self.samples.index)).astype(np.int64).to_numpy()
-        return numbers, self.samples["offset"].to_numpy(), listed
+        return numbers, self.samples["offset"].to_numpy(), self.samples["crc32"].to_numpy(np.int64)
 
     def read(self, rows: NDArray[np.int64], out: Pixels | None = None) -> Pixels:
         """The pixels of these rows of `samples`, as [rows, height, width, channels]. Thread-safe.
@@ -72,7 +71,7 @@ class Shards:
             outs = [pixels[place] for place in places]
             self.store.read_into(shard, offsets[rows[places]].tolist(), outs)
             for checksum, sample in zip(checksums[rows[places]].tolist(), outs, strict=True):
-                if checksum not in (-1, zlib_ng.crc32(sample.data)):
+                if checksum != zlib_ng.crc32(sample.data):
                     raise Damaged(f"Shard {shard.name}", "is damaged, or has been overwritten")
 
         if isinstance(self.store, ObjectStore) and len(by_shard) > 1:

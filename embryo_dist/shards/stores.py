@@ -1,7 +1,6 @@
 """Where shards are kept: a folder, or an object store behind a bounded local cache."""
 
 import fcntl
-import hashlib
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from embryo_dist.errors import UserError
-from embryo_dist.files import atomic
+from embryo_dist.files import atomic, cache_folder, file_sha256
 from embryo_dist.shards.manifest import Shard
 
 T = TypeVar("T")
@@ -122,7 +121,7 @@ class ObjectStore:
 
     def _cached(self, shard: Shard) -> Path | None:
         """The checked local copy of `shard`, or None if there is no room for it."""
-        cache, limit = cache_settings()
+        cache, limit = cache_folder("shards"), _cache_limit()
         path = cache / f"{shard.sha256}.tar"
         with suppress(FileNotFoundError):
             os.utime(path)
@@ -151,19 +150,16 @@ class ObjectStore:
         return True
 
 
-def cache_settings() -> tuple[Path, float]:
-    """The cache's folder, and its limit in bytes."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "embryo-dist")
+def _cache_limit() -> float:
+    """In bytes."""
     try:
-        limit = float(os.environ.get("EMBRYO_DIST_CACHE_GIB", CACHE_GIB)) * 2**30
+        return float(os.environ.get("EMBRYO_DIST_CACHE_GIB", CACHE_GIB)) * 2**30
     except ValueError:
         raise UserError("EMBRYO_DIST_CACHE_GIB should be a plain number, such as 20.") from None
-    return Path(os.environ.get("EMBRYO_DIST_CACHE") or default, "shards"), limit
 
 
 def _download(store: Any, remote: str, shard: Shard, path: Path) -> None:
     with atomic(path) as scratch:
         store.get_file(remote, str(scratch))
-        with scratch.open("rb") as copy:
-            if hashlib.file_digest(copy, "sha256").hexdigest() != shard.sha256:
-                raise Damaged(f"Shard {shard.name}", "does not match its hash in the manifest")
+        if file_sha256(scratch) != shard.sha256:
+            raise Damaged(f"Shard {shard.name}", "does not match its hash in the manifest")

@@ -1,21 +1,25 @@
-"""Pack samples into WebDataset tars.
+"""Write a folder of shards.
 
-The standard library writes them, because importing webdataset imports torch.
+The standard library writes the WebDataset tars, because importing webdataset imports torch.
 """
 
 import hashlib
 import io
+import json
 import tarfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from zlib_ng import zlib_ng
 
-from embryo_dist.files import atomic
-from embryo_dist.shards.manifest import SPLITS, Shard
+from embryo_dist.config.schema import to_values
+from embryo_dist.files import atomic, file_sha256, write_text
+from embryo_dist.shards.manifest import LEADING_COLUMNS, SPLITS, TRAILING_COLUMNS, Manifest, Shard
 from embryo_dist.shards.reading import Pixels
+from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress
 
 SHARD_BYTES = 256 * 2**20
@@ -31,9 +35,31 @@ def shuffled(samples: pd.DataFrame) -> pd.DataFrame:
 
 
 def write_shards(
+    samples: pd.DataFrame, labels: list[str], read: Callable[[int], Pixels], out: Path, **described: Any
+) -> None:
+    """Write the tars, samples.csv and, last, the manifest, which marks the shards as complete.
+
+    `read(row)` gives a row's pixels. `described` holds the manifest's fields that `samples` does not tell.
+    """
+    samples = samples.assign(key=[f"{row:09}" for row in range(len(samples))])
+    places, shards = _write_tars(samples, read, out)
+    samples = samples.assign(**places)
+    columns = [name for name in (*LEADING_COLUMNS, *labels, *TRAILING_COLUMNS) if name in samples]
+    write_table(samples[columns], out / "samples.csv")
+    manifest = Manifest(
+        labels={name: tuple(sorted(set(samples[name].unique()) - {""})) for name in labels},
+        shards=tuple(shards),
+        samples_sha256=file_sha256(out / "samples.csv"),
+        **described,
+    )
+    write_text(out / "manifest.json", json.dumps(to_values(manifest), indent=1, ensure_ascii=False))
+
+
+def _write_tars(
     samples: pd.DataFrame, read: Callable[[int], Pixels], out: Path
-) -> tuple[pd.DataFrame, tuple[Shard, ...]]:
-    """Write `read(row)` for each row. Returns each row's key, shard, offset and checksum, and the shards."""
+) -> tuple[dict[str, np.ndarray], list[Shard]]:
+    """Returns each row's shard, offset and checksum, and the shards."""
+    keys, names = samples["key"].to_numpy(), np.empty(len(samples), object)
     offsets, checksums = np.zeros((2, len(samples)), np.int64)
     at_most = int(np.clip(SHARD_BYTES // read(0).nbytes, 1, MOST_SAMPLES))
     for stale in (tar for split in SPLITS for tar in out.glob(f"{split}-{'[0-9]' * 6}.tar")):
@@ -46,21 +72,13 @@ def write_shards(
                 path, members = out / f"{split}-{number:06}.tar", rows[start : start + at_most]
                 with atomic(path) as scratch, tarfile.open(scratch, "w", format=tarfile.USTAR_FORMAT) as tar:
                     for row in members:
-                        offsets[row], checksums[row] = _add(tar, _key(row), read(row))
+                        offsets[row], checksums[row] = _add(tar, keys[row], read(row))
                         progress.advance()
-                with path.open("rb") as written:
-                    digest = hashlib.file_digest(written, "sha256").hexdigest()
-                size = path.stat().st_size
+                names[members], size, digest = path.name, path.stat().st_size, file_sha256(path)
                 shards.append(
                     Shard(name=path.name, split=split, count=len(members), bytes=size, sha256=digest)
                 )
-    names = pd.Index([shard.name for shard in shards]).repeat([shard.count for shard in shards])
-    keys = [_key(row) for row in range(len(samples))]
-    return pd.DataFrame({"key": keys, "shard": names, "offset": offsets, "crc32": checksums}), tuple(shards)
-
-
-def _key(row: int) -> str:
-    return f"{row:09}"
+    return {"shard": names, "offset": offsets, "crc32": checksums}, shards
 
 
 def _add(tar: tarfile.TarFile, key: str, pixels: Pixels) -> tuple[int, int]:

@@ -22,9 +22,8 @@ from embryo_dist.config.training import TrainConfig
 from embryo_dist.data.loader import Loader
 from embryo_dist.distributed.batchnorm import BatchCounts, make_global
 from embryo_dist.errors import FastPathFailed, UserError, first_error, in_a_line
-from embryo_dist.files import write_text
+from embryo_dist.files import cache_folder, write_text
 from embryo_dist.models.encoder import Encoder
-from embryo_dist.shards.stores import cache_settings
 from embryo_dist.terminal import say
 from embryo_dist.training.fast import hardware
 from embryo_dist.training.fast.self_check import FALLS_BACK, SELF_CHECK, Errors, fused_blocks, whole_encoder
@@ -129,7 +128,7 @@ def _verdict_file(candidate: Implementation, config: TrainConfig, encoder: Encod
     bf16 = hardware.uses_bf16(config, device)
     subject = candidate.name, versions, gpu, dist.is_initialized(), shapes, recipe, bf16
     digest = hashlib.sha256(repr(schedule.world.all_gather(subject)).encode()).hexdigest()
-    return cache_settings()[0].with_name("self-check") / f"{digest[:24]}.json"
+    return cache_folder("self-check") / f"{digest[:24]}.json"
 
 
 def _source_digest() -> str:
