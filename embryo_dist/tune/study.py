@@ -18,9 +18,9 @@ from embryo_dist.runs import Run
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, counted, say
 from embryo_dist.training.plan import Plan, plan
+from embryo_dist.tune.pages.study_page import write_tables
 from embryo_dist.tune.pool import run_trials, views_a_compilation
 from embryo_dist.tune.start import check_begun, keeping_positive, notes_of, run_on_head
-from embryo_dist.tune.study_page import write_tables
 from embryo_dist.tune.trial import Trial
 
 ENCODER_TRAINED = "encoder.done"

@@ -20,11 +20,11 @@ from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, counted, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.training.train import best_score
-from embryo_dist.tune.formatting import shown
+from embryo_dist.tune.pages.formatting import shown
+from embryo_dist.tune.pages.sweep_page import write_sweep_page
 from embryo_dist.tune.pool import run_trials, views_a_compilation
 from embryo_dist.tune.start import check_begun, keeping_positive, notes_of, run_on_head
 from embryo_dist.tune.state import Entry, SweepState
-from embryo_dist.tune.sweep_page import write_sweep_page
 from embryo_dist.tune.trial import Pruning, Trial
 from embryo_dist.tune.validation import reports, validations
 

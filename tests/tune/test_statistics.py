@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.evaluation.scores import Scores
 from embryo_dist.models.saved import Card
-from embryo_dist.tune.statistics import Resampled, lead
+from embryo_dist.tune.pages.statistics import Resampled, lead
 
 CARD = Card(
     backbone="cbr-tiny", method="ce", preprocessing=Preprocessing(size=32, channels=3), classes=("no", "yes")

@@ -19,9 +19,9 @@ from embryo_dist.reports.page import write_page
 from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
-from embryo_dist.tune.figures import curve
-from embryo_dist.tune.formatting import METRICS, shown
-from embryo_dist.tune.statistics import Resampled, lead
+from embryo_dist.tune.pages.figures import curve
+from embryo_dist.tune.pages.formatting import METRICS, shown
+from embryo_dist.tune.pages.statistics import Resampled, lead
 from embryo_dist.tune.validation import validation_scores
 
 

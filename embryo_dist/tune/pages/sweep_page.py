@@ -11,10 +11,10 @@ from embryo_dist.evaluation.metrics import TITLES, measure
 from embryo_dist.evaluation.scores import Scores
 from embryo_dist.reports.page import write_page
 from embryo_dist.shards.reading import Shards
-from embryo_dist.tune import figures
-from embryo_dist.tune.formatting import METRICS, shown
+from embryo_dist.tune.pages import figures
+from embryo_dist.tune.pages.formatting import METRICS, shown
+from embryo_dist.tune.pages.statistics import Resampled, lead
 from embryo_dist.tune.state import SweepState
-from embryo_dist.tune.statistics import Resampled, lead
 from embryo_dist.tune.validation import validation_scores, validations
 
 MOST_COMPARED = 50

@@ -13,7 +13,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from embryo_dist.evaluation.bootstrap import Floats
 from embryo_dist.reports.page import COLOURS, GREY, plot
-from embryo_dist.tune.formatting import shown
+from embryo_dist.tune.pages.formatting import shown
 
 MOST_TICKS = 8
 MOST_ACROSS = 3

@@ -1,0 +1,1 @@
+"""The report.html of a sweep and of a study, with their figures and statistics."""
