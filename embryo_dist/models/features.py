@@ -42,7 +42,6 @@ def over_symmetries(network: nn.Module, images: Tensor) -> Tensor:
     return outputs.unflatten(0, (8, -1)).mean(0)
 
 
-@torch.no_grad()
 def features(
     encoder: Encoder,
     read: Reader,
@@ -56,9 +55,23 @@ def features(
 
     Scores that users see come from `symmetric` features in full fp32, so that they repeat on any device.
     """
+    return features_by_view(encoder, read, rows, world, symmetric=symmetric, bf16=bf16)[:, -1].contiguous()
+
+
+@torch.no_grad()
+def features_by_view(
+    encoder: Encoder,
+    read: Reader,
+    rows: NDArray[np.int64],
+    world: World,
+    *,
+    symmetric: bool,
+    bf16: bool = False,
+) -> Tensor:
+    """[rows, 1 or 2, width]: the features of the plain view and, if `symmetric`, the mean over all 8."""
     mine = rows[world.share(len(rows))]
     at_once = samples_at_once(world.device, encoder.size, 8 if symmetric else 1)
-    found = torch.empty(len(mine), encoder.width, device=world.device)
+    found = torch.empty(len(mine), 1 + symmetric, encoder.width, device=world.device)
     with (
         Progress("scoring", len(mine)) as progress,
         torch.autocast(world.device.type, torch.bfloat16, enabled=bf16),
@@ -66,9 +79,9 @@ def features(
     ):
         for start in range(0, len(mine), at_once):
             images = as_images(torch.as_tensor(read(mine[start : start + at_once]), device=world.device))
-            found[start : start + at_once] = (
-                over_symmetries(encoder, images) if symmetric else encoder(images)
-            )
+            outputs = encoder(symmetries(images) if symmetric else images).unflatten(0, (-1, len(images)))
+            found[start : start + at_once, 0] = outputs[0]
+            found[start : start + at_once, -1] = outputs.mean(0)
             progress.advance(len(images))
             world.watchdog.beat()
-    return gather(found, world.counts(len(rows))).cpu()
+    return gather(found.flatten(1), world.counts(len(rows))).cpu().unflatten(1, found.shape[1:])
