@@ -13,6 +13,9 @@ from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
 from embryo_dist.models import cbr
 
+Architecture = dict[str, Any]
+"""What builds a backbone that timm does not know by name."""
+
 
 class Encoder(nn.Module):
     """Maps images [n, channels, size, size] in 0..1 to features [n, width]."""
@@ -21,9 +24,16 @@ class Encoder(nn.Module):
     std: Tensor
     net: Any
 
-    def __init__(self, backbone: str, channels: int, size: int, weights: Path | None = None) -> None:
+    def __init__(
+        self,
+        backbone: str,
+        channels: int,
+        size: int,
+        architecture: Architecture | None = None,
+        weights: Path | None = None,
+    ) -> None:
         super().__init__()
-        self.backbone, self.size = backbone, size
+        self.backbone, self.size, self.architecture = backbone, size, architecture
         self.net = _network(backbone, channels, size, weights)
         self.width: int = self.net.head_hidden_size  # Not num_features: VGG16's dense layers widen them.
         levels = getattr(self.net, "feature_info", ())

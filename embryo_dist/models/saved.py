@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import record, to_values
-from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.encoder import Architecture, Encoder
 from embryo_dist.models.tensor_files import TensorFormat
 
 FORMAT = TensorFormat("model", version=2, marker="card", maker="`train`")
@@ -17,6 +17,7 @@ _SUMMARY = "summary."
 @record
 class Card:
     backbone: str
+    architecture: Architecture | None = None
     method: str
     preprocessing: Preprocessing
     task: str | None = None
@@ -59,7 +60,8 @@ def save_model(model: Model, path: Path) -> None:
 
 def load_model(path: Path) -> Model:
     card, (tensors, metadata) = load_card(path), FORMAT.load(path)
-    model = Model(card, Encoder(card.backbone, card.preprocessing.channels, card.preprocessing.size))
+    stored = card.preprocessing
+    model = Model(card, Encoder(card.backbone, stored.channels, stored.size, card.architecture))
     summary = [name for name in tensors if name.startswith(_SUMMARY)]
     model.summary = {name.removeprefix(_SUMMARY): tensors.pop(name) for name in summary}
     model.format = int(metadata["format"])

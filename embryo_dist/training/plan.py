@@ -2,9 +2,7 @@
 
 import dataclasses
 import importlib.util
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -18,11 +16,10 @@ from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import blind, find_overlap
 from embryo_dist.evaluation.checks import check_report_options
 from embryo_dist.evaluation.seen import patient_list, read_record, record_of, training_digest
-from embryo_dist.models import pretrained
-from embryo_dist.models.dry_run import dry_run
-from embryo_dist.models.saved import Card, load_card
+from embryo_dist.models.backbone import Backbone, plan_backbone
+from embryo_dist.models.saved import Card
 from embryo_dist.outputs import RUN, check_output
-from embryo_dist.runs import Run, find_model
+from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.shards.verify import check_splits_apart
 from embryo_dist.tables import read_table
@@ -41,11 +38,7 @@ class Plan:
     """None for SimCLR on shards that have no labels."""
     rows: Rows
     """The samples that train the encoder."""
-    backbone: str
-    weights: Path | None
-    """The backbone's published weights, if the encoder starts from them."""
-    unused: frozenset[str]
-    """The encoder's parameters on which its features do not depend."""
+    backbone: Backbone
     record: pd.DataFrame
     """What the model will have seen, through `--init` too."""
     notes: tuple[str, ...]
@@ -63,7 +56,8 @@ class Plan:
     def card(self) -> Card:
         """The model's description, as far as it is known before training."""
         return Card(
-            backbone=self.backbone,
+            backbone=self.backbone.name,
+            architecture=self.backbone.architecture,
             method=self.config.method,
             preprocessing=self.shards.manifest.preprocessing,
             task=self.config.task,
@@ -87,21 +81,16 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     if len(rows) < 2:
         raise UserError("The training split has fewer than two samples: build the shards from more embryos.")
     _check_options(config, shards)
-    backbone, weights, unused = _backbone(config, shards)
+    backbone = plan_backbone(config, shards.shape)
 
-    config = with_defaults(
-        config, stored, ranks=ranks, samples=len(rows), pretrained=bool(weights or config.init)
-    )
+    config = with_defaults(config, stored, ranks=ranks, samples=len(rows), pretrained=backbone.pretrained)
     assert config.batch_size and config.epochs and config.lr and config.patience
     resolved = config.batch_size, config.epochs, config.lr, config.patience
-    named = (
-        os.path.abspath(config.backbone) if config.backbone and os.path.isfile(config.backbone) else backbone
-    )
-    config = dataclasses.replace(config, backbone=named)
+    config = dataclasses.replace(config, backbone=backbone.option)
     if task:
         config = dataclasses.replace(config, task=task.column, hpi=task.hpi, positive=task.classes[-1])
     task, record, notes = _blinded(config, shards, task, rows)
-    job = Plan(config, shards, task, rows, backbone, weights, unused, record, notes, *resolved)
+    job = Plan(config, shards, task, rows, backbone, record, notes, *resolved)
     check_unchanged(job)
     return job
 
@@ -132,28 +121,6 @@ def _check_options(config: TrainConfig, shards: Shards) -> None:
         from embryo_dist.data.pipeline import check_pipeline
 
         check_pipeline(config.albumentations, shards.shape)
-
-
-def _backbone(config: TrainConfig, shards: Shards) -> tuple[str, Path | None, frozenset[str]]:
-    (size, _, channels), weights = shards.shape, None
-    if config.init:
-        card = load_card(find_model(config.init).file)
-        backbone = card.backbone
-        if config.backbone not in (None, backbone):
-            raise UserError(
-                f"{config.init} has a {backbone} encoder: leave out --backbone when using --init."
-            )
-        if (card.preprocessing.size, card.preprocessing.channels) != (size, channels):
-            raise UserError(
-                f"{config.init} takes {card.preprocessing.channels} channels of {card.preprocessing.size} "
-                f"px, not {channels} of {size}: build these shards with the same --size and --planes."
-            )
-    else:
-        backbone, _ = pretrained.find_weights(config.backbone or pretrained.DEFAULT, pretrained=False)
-    unused = dry_run(backbone, channels, size, config.unfreeze)  # Before any download.
-    if config.pretrained and not config.init:
-        _, weights = pretrained.find_weights(config.backbone or pretrained.DEFAULT, pretrained=True)
-    return backbone, weights, unused
 
 
 def _blinded(

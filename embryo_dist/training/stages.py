@@ -18,9 +18,9 @@ from embryo_dist.evaluation.seen import with_hashes
 from embryo_dist.files import write_text
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.features import features
-from embryo_dist.models.saved import Model, load_model, save_model
+from embryo_dist.models.saved import Model, save_model
 from embryo_dist.outputs import RUN, claimed
-from embryo_dist.runs import Run, find_model
+from embryo_dist.runs import Run
 from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import say
@@ -67,7 +67,7 @@ def begun(job: Plan, world: World) -> Iterator[Probe]:
             store = open_store(job.shards, rows, "always" if on_host else config.stream, world)
             bf16 = uses_bf16(config, world.device)
             _announce(job, store, bf16, world)
-            yield Probe(_encoder(job).to(world.device), job, store, world, bf16)
+            yield Probe(job.backbone.build().to(world.device), job, store, world, bf16)
         except torch.OutOfMemoryError:
             half = max((config.chunk_size or job.batch_size) // 2, 1)
             raise UserError(
@@ -89,13 +89,6 @@ def _record_images(job: Plan) -> None:
     write_table(with_hashes(job.record, job.shards), Run(job.config.out).images_file)
 
 
-def _encoder(job: Plan) -> Encoder:
-    if job.config.init:
-        return load_model(find_model(job.config.init).file).encoder
-    size, _, channels = job.shards.shape
-    return Encoder(job.backbone, channels, size, job.weights)
-
-
 def _announce(job: Plan, store: Store, bf16: bool, world: World) -> None:
     config, task = job.config, job.task
     if task:
@@ -107,9 +100,8 @@ def _announce(job: Plan, store: Store, bf16: bool, world: World) -> None:
             say("validation has under ten of a class, so the last epoch is kept")
     for note in job.notes:
         say(note)
-    start = "--init" if config.init else "pretrained weights" if job.weights else "random weights"
     say(
-        f"{config.method} on {job.backbone} from {start}: batch size {job.batch_size}, lr {job.lr:g}, "
+        f"{config.method} on {job.backbone}: batch size {job.batch_size}, lr {job.lr:g}, "
         f"{world.size} × {world.device.type}, {config.engine}, {'bf16' if bf16 else 'fp32'}, "
         f"{'resident' if isinstance(store, Resident) else 'streamed'} data"
     )

@@ -51,7 +51,7 @@ def make_lesson(plan: Plan, probe: Probe) -> Lesson:
     labels = plan.task.labels(rows) if plan.task and config.method != "simclr" else None
     student = copy.deepcopy(encoder)
     student.unfreeze(config.unfreeze)
-    for name in plan.unused:
+    for name in plan.backbone.unused:
         student.get_parameter(name).requires_grad_(False)
 
     head: nn.Module

@@ -32,7 +32,7 @@ def test_every_shipped_file_loads_and_survives_being_queued(name, blob_shards):
         for sample in shipped(
             name, "--backbone", "cbr-tiny", data=blob_shards
         ).samples():  # The fewest blocks.
-            assert plan(sample, ranks=1).backbone == "cbr-tiny"
+            assert plan(sample, ranks=1).backbone.name == "cbr-tiny"
 
 
 def test_the_default_is_the_joint_sweep_from_any_folder(tmp_path, monkeypatch):
