@@ -12,7 +12,7 @@ MAX_TIMES = 2000
 
 # One value in a file stands for a list of one.
 _LISTED = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value,))
-Numbers = Annotated[tuple[float, ...], _LISTED]
+FloatTuple = Annotated[tuple[float, ...], _LISTED]
 Words = Annotated[tuple[str, ...], _LISTED]
 
 
@@ -49,7 +49,7 @@ class SourceOptions:
     """The hpi of the first frame, where frames are evenly spaced."""
     interval: PositiveFloat | None = None
     """The minutes between evenly spaced frames."""
-    page_planes: Numbers = ()
+    page_planes: FloatTuple = ()
     """The focal planes that the pages of a TIFF stack go through, in order."""
     channel: PositiveInt | None = None
     """Which channel to read of a TIFF that has several, from 1."""
@@ -76,13 +76,13 @@ class SourceOptions:
 class BuildConfig(SourceOptions):
     out: AbsolutePath
     """The folder for the shards."""
-    hpi: Numbers = ()
+    hpi: FloatTuple = ()
     """The times to take, in hours after insemination. Default: 90 and 115, if the frames have times."""
     every: PositiveFloat | None = None
     """Read `--hpi FIRST LAST` as a range, with a frame every so many hours."""
     tolerance: PositiveFloat | None = None
     """How many hours a frame may lie from a wanted time. Default: 1."""
-    planes: Numbers = ()
+    planes: FloatTuple = ()
     """The focal planes to stack. Default: the central plane and its two neighbours."""
     crop: Literal["detect", "none"] | None = None
     """Cut a window around the embryo, or resize whole images and keep their colour. Default: detect."""

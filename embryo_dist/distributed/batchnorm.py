@@ -13,7 +13,7 @@ from embryo_dist.distributed.collectives import sum_over_ranks
 
 @dataclass
 class BatchCounts:
-    """How many real images a forward pass holds. A rank with none runs on blanks, which have no weight."""
+    """How many real images a forward pass holds. A rank with none runs on blank ones of weight 0."""
 
     here: int = 1
     everywhere: int = 1
@@ -25,17 +25,17 @@ class BatchCounts:
         return x.numel() // x.shape[1] * self.everywhere // (self.here or self.blanks)
 
 
-def pooled(mean: Tensor, variance: Tensor, batch_counts: BatchCounts) -> tuple[Tensor, Tensor]:
+def global_stats(mean: Tensor, variance: Tensor, batch_counts: BatchCounts) -> tuple[Tensor, Tensor]:
     """The mean and variance over all ranks, from each rank's own, in one collective."""
-    wide = mean.double()  # The variance is a small difference of large moments.
-    first, second = sum_over_ranks(
+    wide = mean.double()  # The variance is a small difference of large numbers.
+    mean_x, mean_x2 = sum_over_ranks(
         torch.stack([wide, variance + wide**2]) * (batch_counts.here / batch_counts.everywhere)
     )
-    return first.to(mean.dtype), (second - first**2).clamp_min(0).to(mean.dtype)
+    return mean_x.to(mean.dtype), (mean_x2 - mean_x**2).clamp_min(0).to(mean.dtype)
 
 
 @torch.no_grad()
-def remember(norm: _BatchNorm, mean: Tensor, variance: Tensor, count: int) -> None:
+def update_running_stats(norm: _BatchNorm, mean: Tensor, variance: Tensor, count: int) -> None:
     """Move the running statistics towards those of a batch of `count` values a channel."""
     assert norm.running_mean is not None and norm.running_var is not None
     assert norm.num_batches_tracked is not None and norm.momentum is not None
@@ -52,9 +52,9 @@ class GlobalBatchNorm(_BatchNorm):
         self.batch_counts = batch_counts
 
     def forward(self, x: Tensor) -> Tensor:
-        mean, variance = pooled(*_statistics(x.detach(), self.weight), self.batch_counts)
+        mean, variance = global_stats(*_statistics(x.detach(), self.weight), self.batch_counts)
         count = self.batch_counts.values(x)
-        remember(self, mean, variance, count)
+        update_running_stats(self, mean, variance, count)
         weighted = self.batch_counts.here > 0
         y: Tensor = self.act(
             _Normalise.apply(x, self.weight, self.bias, mean, variance, self.eps, weighted / count)
@@ -90,21 +90,21 @@ class _Normalise(torch.autograd.Function):
         mean: Tensor,
         variance: Tensor,
         eps: float,
-        each: float,
+        weight_per_value: float,
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, variance)
-        ctx.eps, ctx.each = eps, each
+        ctx.eps, ctx.weight_per_value = eps, weight_per_value
         return F.batch_norm(x, mean, variance, weight, bias, eps=eps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, variance = ctx.saved_tensors
-        inverse_spread = (variance + ctx.eps).rsqrt()
+        inv_std = (variance + ctx.eps).rsqrt()
         _, d_weight, d_bias = torch.ops.aten.native_batch_norm_backward(
-            gradient, x, weight, None, None, mean, inverse_spread, True, ctx.eps, [False, True, True]
+            gradient, x, weight, None, None, mean, inv_std, True, ctx.eps, [False, True, True]
         )
-        scale = weight * inverse_spread
-        slope, offset = sum_over_ranks(torch.stack([d_weight, d_bias])) * (scale * -ctx.each)
+        scale = weight * inv_std
+        slope, offset = sum_over_ranks(torch.stack([d_weight, d_bias])) * (scale * -ctx.weight_per_value)
         d_x = F.batch_norm(x, mean, variance, slope, offset, eps=ctx.eps)
         d_x.addcmul_(gradient, scale.view(-1, *[1] * (x.ndim - 2)))
         return d_x, d_weight, d_bias, None, None, None, None

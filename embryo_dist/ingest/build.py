@@ -16,7 +16,7 @@ from embryo_dist.ingest.crop.cutting import Cutter
 from embryo_dist.ingest.crop.tiles import Mask, find_masks
 from embryo_dist.ingest.frames import Moment, Rejection
 from embryo_dist.ingest.packing import pack
-from embryo_dist.ingest.plan import Plan, make_plan
+from embryo_dist.ingest.plan import BuildPlan, make_plan
 from embryo_dist.ingest.sources.index import Index, scan
 from embryo_dist.ingest.sources.moments import moments
 from embryo_dist.ingest.staging import open_staging
@@ -38,8 +38,8 @@ def build_shards(config: BuildConfig) -> Shards:
     with scan(config, tiled=bool(config.tile or (old and old.manifest.preprocessing.tiling))) as index:
         imaged = index.embryos()
         plan = make_plan(config, index, imaged, old)
-        embryos = set(imaged.index.intersection(plan.roster.index))
-        masks = find_masks(config, plan.roster)
+        embryos = set(imaged.index.intersection(plan.metadata.index))
+        masks = find_masks(config, plan.metadata)
         cutter = Cutter.of(config, plan.wanted, set(imaged.index), masks)
         total = len(embryos) * max(len(plan.wanted.hpi), 1)
         frames = _frames_hash(plan, track(moments(index, plan.wanted, embryos), "choosing", total), masks)
@@ -58,19 +58,19 @@ def build_shards(config: BuildConfig) -> Shards:
             added = embryos.difference(old.samples["embryo"]) if old else embryos
             cutter = cutter.fitted(index, added or embryos, old.manifest.preprocessing if old else None)
             plan = replace(plan, wanted=cutter.cut_one.wanted)
-            with open_staging(out / ".spool", f"{__version__} {FORMAT} {frames}") as spool:
-                if done := spool.done():
+            with open_staging(out / ".spool", f"{__version__} {FORMAT} {frames}") as staging:
+                if done := staging.done():
                     say(f"resuming from {done:,} of {total:,}")
                 left = itertools.islice(moments(index, plan.wanted, embryos), done, None)
-                spool.fill(cutter.cut(track(left, "cropping", total - done)))
+                staging.fill(cutter.cut(track(left, "cropping", total - done)))
                 _list_unmatched(index, config)
-                pack(plan, spool)
+                pack(plan, staging)
             (out / ".spool").unlink()
     say(f"Wrote {out}. Look through contact_sheet.png before you train.")
     return open_shards(out)
 
 
-def _frames_hash(plan: Plan, chosen: Iterable[Moment | Rejection], masks: Mapping[str, Mask]) -> str:
+def _frames_hash(plan: BuildPlan, chosen: Iterable[Moment | Rejection], masks: Mapping[str, Mask]) -> str:
     """Changes with anything that could change a sample."""
 
     def state(path: str | Path) -> object:
@@ -92,12 +92,12 @@ def _frames_hash(plan: Plan, chosen: Iterable[Moment | Rejection], masks: Mappin
     return digest.hexdigest()
 
 
-def _inputs_hash(plan: Plan, frames: str) -> str:
+def _inputs_hash(plan: BuildPlan, frames: str) -> str:
     """Changes with anything that could change the shards."""
     config = plan.config
     split = config.seed, config.group_by, config.test_where, config.test_after
     old = plan.old and plan.old.fingerprint
-    inputs = frames, split, config.synthetic, plan.roster.to_csv(), plan.unmatched, old
+    inputs = frames, split, config.synthetic, plan.metadata.to_csv(), plan.unmatched, old
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 

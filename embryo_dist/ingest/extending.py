@@ -14,7 +14,7 @@ _MOMENT = ["embryo", "hpi"]
 
 
 def old_samples(old: Shards, columns: pd.Index) -> pd.DataFrame:
-    """The old samples as the spool would list them, with `stored` as -1 - their row."""
+    """The old samples as the staging database would list them, with `stored` as -1 - their row."""
     earlier = old.samples.assign(stored=-1 - np.arange(len(old.samples)), clipped=False, grey=False)
     earlier["phash"] = listed_phashes(old, np.arange(len(earlier)))
     if "label" in earlier:
@@ -27,9 +27,9 @@ def old_samples(old: Shards, columns: pd.Index) -> pd.DataFrame:
 
 
 def with_old_samples(
-    samples: pd.DataFrame, earlier: pd.DataFrame, roster: pd.DataFrame
+    samples: pd.DataFrame, earlier: pd.DataFrame, metadata: pd.DataFrame
 ) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, str]]:
-    """The old samples and the new, the roster for them, and the old id of each embryo that has a new one.
+    """The old samples and the new, the metadata for them, and the old id of each embryo that has a new one.
 
     Embryos are known by their images, since ids change: a folder is renamed, or a name comes to need its
     patient in front. Any other copy of an old sample names that one in `copy_of`.
@@ -45,7 +45,7 @@ def with_old_samples(
         )
     unknown = new[~new["embryo"].isin(old["embryo"])].reset_index()
     copies = unknown.merge(old.drop_duplicates(["image", "hpi"]), on=["image", "hpi"], suffixes=("", "_old"))
-    renamed = _renamed(copies[~copies["embryo_old"].isin(new["embryo"])], roster)
+    renamed = _renamed(copies[~copies["embryo_old"].isin(new["embryo"])], metadata)
     copies = copies[~copies["embryo"].isin(renamed)].set_index("index")
     both["copy_of"] = copies["embryo_old"].reindex(both.index, fill_value="")
     both["embryo"] = both["embryo"].map(lambda name: renamed.get(name, name))
@@ -55,16 +55,16 @@ def with_old_samples(
     corrected = (both["confidence"] == 1) & (both["stored"] >= 0)
     both = pd.concat([both[corrected], both[~corrected]]).drop_duplicates(_MOMENT, ignore_index=True)
 
-    labels = roster.loc[list(renamed), roster.columns.difference(IDENTITY)].rename(index=renamed)
-    roster = roster.copy()
-    roster.update(labels.where(labels != ""))
-    return both.drop(columns="image"), roster, renamed
+    labels = metadata.loc[list(renamed), metadata.columns.difference(IDENTITY)].rename(index=renamed)
+    metadata = metadata.copy()
+    metadata.update(labels.where(labels != ""))
+    return both.drop(columns="image"), metadata, renamed
 
 
-def _renamed(copies: pd.DataFrame, roster: pd.DataFrame) -> dict[str, str]:
+def _renamed(copies: pd.DataFrame, metadata: pd.DataFrame) -> dict[str, str]:
     """New ids that stand, one for one, for old embryos of the same patient."""
     pairs = copies.loc[copies["slide"] == "", ["embryo", "embryo_old"]].drop_duplicates()
-    pairs = pairs[pairs["embryo"].map(roster["patient"]) == pairs["embryo_old"].map(roster["patient"])]
+    pairs = pairs[pairs["embryo"].map(metadata["patient"]) == pairs["embryo_old"].map(metadata["patient"])]
     pairs = pairs[~pairs["embryo"].duplicated(keep=False) & ~pairs["embryo_old"].duplicated(keep=False)]
     return dict(pairs.itertuples(index=False))
 

@@ -11,14 +11,14 @@ from embryo_dist.ingest.labels.sheets import heading
 from embryo_dist.ingest.labels.table import tidy
 
 
-def held_out(roster: pd.DataFrame, where: str | None, after: str | None) -> pd.Series:
+def held_out(metadata: pd.DataFrame, where: str | None, after: str | None) -> pd.Series:
     """Whether each embryo belongs to the test split that `--test-where` or `--test-after` describes."""
     rule = f"--test-where {where}" if where else f"--test-after {after}"
     name, _, value = (where or after or "").rpartition("=")
     column = heading(name or "date")
-    if column not in roster:
-        raise UserError(f"{rule} needs a column {column}: {nearest(column, roster.columns)}")
-    values = tidy(roster[column])
+    if column not in metadata:
+        raise UserError(f"{rule} needs a column {column}: {nearest(column, metadata.columns)}")
+    values = tidy(metadata[column])
     if (values == "").any():
         raise UserError(f"Embryo {(values == '').idxmax()} has no {column}, which {rule} needs: fill it in.")
     if where:
@@ -32,9 +32,9 @@ def held_out(roster: pd.DataFrame, where: str | None, after: str | None) -> pd.S
     if held.all() or not held.any():
         seen = ", ".join(sorted(set(values))[:8])
         raise UserError(f"{rule} holds out {'every' if held.all() else 'no'} embryo: {column} has {seen}.")
-    if (clash := (roster["split"] != "") & (held != (roster["split"] == "test"))).any():
+    if (clash := (metadata["split"] != "") & (held != (metadata["split"] == "test"))).any():
         embryo = clash.idxmax()
         raise UserError(
-            f"Embryo {embryo} is already in {roster.at[embryo, 'split']}, against {rule}: drop one."
+            f"Embryo {embryo} is already in {metadata.at[embryo, 'split']}, against {rule}: drop one."
         )
     return held

@@ -22,10 +22,11 @@ PAPER_SIZE = 224
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class BuildPlan:
     config: BuildConfig
     wanted: Preprocessing
-    roster: pd.DataFrame
+    metadata: pd.DataFrame
+    """A row for each embryo: its patient, cycle, given split and labels."""
     unmatched: list[Rejection]
     old: Shards | None
     changing: pd.Index
@@ -36,24 +37,24 @@ class Plan:
         return bool(self.config.test_where or self.config.test_after)
 
 
-def make_plan(config: BuildConfig, index: Index, imaged: pd.DataFrame, old: Shards | None) -> Plan:
+def make_plan(config: BuildConfig, index: Index, imaged: pd.DataFrame, old: Shards | None) -> BuildPlan:
     if old:
         kept = old.manifest
         config = replace(config, synthetic=config.synthetic or kept.synthetic)
         if not (config.test_where or config.test_after):
             config = replace(config, test_where=kept.test_where, test_after=kept.test_after)
     wanted = _inherit(config, index, old.manifest.preprocessing) if old else _resolve(config, index)
-    roster, unmatched, classes = make_metadata(config, imaged, old)
+    metadata, unmatched, classes = make_metadata(config, imaged, old)
     config = replace(config, classes=classes)
-    present = roster.drop([rejection.embryo for rejection in unmatched], errors="ignore")
+    present = metadata.drop([rejection.embryo for rejection in unmatched], errors="ignore")
     check_given(present, link_patients(present))
     if config.test_where or config.test_after:
         held = held_out(present, config.test_where, config.test_after)
-        roster.loc[held.index[held], "split"] = "test"
+        metadata.loc[held.index[held], "split"] = "test"
     damaged = {rejection.embryo for rejection in index.unreadable}
     unmatched = [rejection for rejection in unmatched if rejection.embryo not in damaged]
-    return Plan(
-        config, wanted, roster, index.unreadable + unmatched, old, imaged.index[imaged["changes"] == 1]
+    return BuildPlan(
+        config, wanted, metadata, index.unreadable + unmatched, old, imaged.index[imaged["changes"] == 1]
     )
 
 

@@ -1,1 +1,1 @@
-"""The shard format: its manifest, writer, reader and stores, and what keeps its splits apart."""
+"""The shard format: its manifest, writer, reader and storage, and what keeps its splits apart."""

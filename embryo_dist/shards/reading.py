@@ -17,7 +17,7 @@ from zlib_ng import zlib_ng
 
 from embryo_dist.errors import UserError
 from embryo_dist.shards.manifest import FORMAT, Manifest
-from embryo_dist.shards.stores import Damaged, Folder, ObjectStore
+from embryo_dist.shards.storage import Damaged, Folder, ObjectStore
 from embryo_dist.tables import read_table
 
 Pixels = NDArray[np.uint8]
@@ -45,8 +45,8 @@ class Shards:
         return stored.size, stored.size, stored.channels
 
     @cached_property
-    def store(self) -> Folder | ObjectStore:
-        return _store(self.location, frozenset(shard.sha256 for shard in self.manifest.shards))
+    def storage(self) -> Folder | ObjectStore:
+        return _storage(self.location, frozenset(shard.sha256 for shard in self.manifest.shards))
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -69,12 +69,12 @@ class Shards:
         def read_shard(number: int) -> None:
             shard, places = self.manifest.shards[number], by_shard[number]
             outs = [pixels[place] for place in places]
-            self.store.read_into(shard, offsets[rows[places]].tolist(), outs)
+            self.storage.read_into(shard, offsets[rows[places]].tolist(), outs)
             for checksum, sample in zip(checksums[rows[places]].tolist(), outs, strict=True):
                 if checksum != zlib_ng.crc32(sample.data):
                     raise Damaged(f"Shard {shard.name}", "is damaged, or has been overwritten")
 
-        if isinstance(self.store, ObjectStore) and len(by_shard) > 1:
+        if isinstance(self.storage, ObjectStore) and len(by_shard) > 1:
             with ThreadPoolExecutor(REMOTE_SHARDS_AT_ONCE) as pool:
                 list(pool.map(read_shard, by_shard))
         else:
@@ -84,24 +84,24 @@ class Shards:
 
     def rejected(self) -> pd.DataFrame:
         """rejected.csv: `embryo`, `reason`, `hpi`, `detail`, and the labels where they are known."""
-        return read_table(io.BytesIO(self.store.read_bytes("rejected.csv")))
+        return read_table(io.BytesIO(self.storage.read_bytes("rejected.csv")))
 
 
-def _store(location: str, hashes: frozenset[str] = frozenset()) -> Folder | ObjectStore:
+def _storage(location: str, hashes: frozenset[str] = frozenset()) -> Folder | ObjectStore:
     return ObjectStore(location, hashes) if "://" in location else Folder(location)
 
 
 def open_shards(location: str | Path) -> Shards:
     """Open shards, checking all that can be checked without reading a tar."""
-    store = _store(str(location))
+    storage = _storage(str(location))
     try:
-        text = store.read_bytes("manifest.json")
+        text = storage.read_bytes("manifest.json")
     except (FileNotFoundError, NotADirectoryError):
         raise UserError(
             f"{location} holds no manifest.json: make or finish shards with `embryo-dist shards build`."
         ) from None
     manifest = _parse_manifest(text, location)
-    sizes = store.sizes()
+    sizes = storage.sizes()
     for shard in manifest.shards:
         if not re.fullmatch(r"\w[\w.-]*\.tar", shard.name) or not re.fullmatch("[0-9a-f]{64}", shard.sha256):
             raise Damaged(f"The manifest's entry {shard.name!r}", "is not a tar in the shards' own folder")
@@ -110,7 +110,7 @@ def open_shards(location: str | Path) -> Shards:
         if (size := sizes[shard.name]) != shard.bytes:
             how = "is cut off" if size < shard.bytes else "has grown"
             raise Damaged(f"Shard {shard.name}", f"{how} ({size:,} bytes, not {shard.bytes:,})")
-    table = store.read_bytes("samples.csv") if "samples.csv" in sizes else b""
+    table = storage.read_bytes("samples.csv") if "samples.csv" in sizes else b""
     if hashlib.sha256(table).hexdigest() != manifest.samples_sha256:
         raise Damaged(f"{location}/samples.csv", "is missing or has been changed")
     samples = read_table(io.BytesIO(table))

@@ -11,7 +11,7 @@ from embryo_dist.shards.copies import group_copies, image_hashes
 from embryo_dist.shards.identifiers import loose
 from embryo_dist.shards.manifest import Shard
 from embryo_dist.shards.reading import Shards, open_shards
-from embryo_dist.shards.stores import Damaged
+from embryo_dist.shards.storage import Damaged
 from embryo_dist.terminal import say, track
 from embryo_dist.threads import cores, read_ahead
 
@@ -37,7 +37,7 @@ def verify_shards(config: VerifyConfig) -> Shards:
     by_shard = samples.groupby("shard")
 
     def read(shard: Shard) -> tuple[dict[str, int], str]:
-        with shards.store.open(shard.name) as file:
+        with shards.storage.open(shard.name) as file:
             return _read_through(file)
 
     found = read_ahead(read, listed, threads=min(cores(), SHARDS_AT_ONCE), window=SHARDS_AT_ONCE)

@@ -25,7 +25,7 @@ from embryo_dist.training import checkpoint
 from tests import packing
 
 STORED = Path(__file__).with_name("1")
-RECIPE = {"method": "ce", "backbone": "test_efficientnet", "pretrained": False, "unfreeze": 2, "epochs": 3}
+OPTIONS = {"method": "ce", "backbone": "test_efficientnet", "pretrained": False, "unfreeze": 2, "epochs": 3}
 
 
 def test_shards_are_whole():
@@ -66,7 +66,7 @@ def test_a_checkpoint_resumes_to_the_model_that_it_led_to(tmp_path, capsys):
     assert sum(map(len, (saved.weights, saved.moments, saved.best))) == len(safetensors.torch.load_file(file))
 
     usual = {"batch_size": 8, "precision": "fp32", "wandb": "disabled"}
-    train(TrainConfig(data=STORED / "shards", out=tmp_path, **RECIPE, **usual))
+    train(TrainConfig(data=STORED / "shards", out=tmp_path, **OPTIONS, **usual))
     assert "resuming from step 9" in capsys.readouterr().out
     found, expected = (load_model(folder / "model.safetensors").state_dict() for folder in (tmp_path, STORED))
     kernels = [name for name, tensor in expected.items() if tensor.ndim == 4]
@@ -103,4 +103,4 @@ def test_a_new_run_refuses_shards_of_format_1_that_leak(tmp_path):
         manifest = packing.pack(tmp_path / what, *contents) / "manifest.json"
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 1}))
         with pytest.raises(UserError, match=f"{what} is in two splits"):
-            train(TrainConfig(data=manifest.parent, out=tmp_path / "run", **RECIPE))
+            train(TrainConfig(data=manifest.parent, out=tmp_path / "run", **OPTIONS))

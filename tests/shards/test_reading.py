@@ -10,7 +10,7 @@ import pytest
 from embryo_dist.config.shards import VerifyConfig
 from embryo_dist.errors import UserError
 from embryo_dist.ingest import packing
-from embryo_dist.shards import stores, writing
+from embryo_dist.shards import storage, writing
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.shards.verify import verify_shards
 from tests.ingest.exports import build, clinic, stack
@@ -147,7 +147,7 @@ def s3():
 @pytest.fixture
 def url(s3, original, tmp_path, monkeypatch):
     monkeypatch.setenv("EMBRYO_DIST_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(stores, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(storage, "RETRY_PAUSES", (0, 0))
     s3.pipe({f"clinic/{tmp_path.name}/{file.name}": file.read_bytes() for file in original.glob("[!.]*")})
     return f"s3://clinic/{tmp_path.name}"
 

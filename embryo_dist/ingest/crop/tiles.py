@@ -41,21 +41,21 @@ class Mask:
         return worst if worst and counts[worst] >= self.share * sum(counts.values()) else ""
 
 
-def find_masks(config: BuildConfig, roster: pd.DataFrame) -> dict[str, Mask]:
+def find_masks(config: BuildConfig, metadata: pd.DataFrame) -> dict[str, Mask]:
     """The mask of each slide that has one."""
     if not config.masks:
         return {}
     by = heading(config.mask_by or "")
-    if by and by not in roster:
-        raise UserError(f"--mask-by names no label column: {nearest(by, roster.columns)}")
+    if by and by not in metadata:
+        raise UserError(f"--mask-by names no label column: {nearest(by, metadata.columns)}")
     folder = config.images if config.images.is_dir() else config.images.parent
     paths = {
         slide: folder / config.masks.replace("{embryo}", slide).replace("{slide}", slide)
-        for slide in roster.index
+        for slide in metadata.index
     }
     masks = {}
     for slide in filter(lambda slide: paths[slide].is_file(), paths):
-        kind, classes = roster.at[slide, by] if by else "", {}
+        kind, classes = metadata.at[slide, by] if by else "", {}
         for name, marks in config.mask_classes.items():
             if isinstance(marks, dict):
                 if not by:

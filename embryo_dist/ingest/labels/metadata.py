@@ -43,51 +43,55 @@ def make_metadata(
 ) -> tuple[pd.DataFrame, list[Rejection], dict[str, Grouping]]:
     """A row for each described embryo, a rejection for each without images or a row, and the class maps."""
     earlier = _earlier(old) if old else pd.DataFrame(index=imaged.index[:0])
-    roster = describe(config, imaged, earlier.index)
-    classes = inherited((old and old.manifest.classes) or {}, config.classes, roster.columns)
-    fresh = {*roster, *classes}
+    metadata = describe(config, imaged, earlier.index)
+    classes = inherited((old and old.manifest.classes) or {}, config.classes, metadata.columns)
+    fresh = {*metadata, *classes}
     # A column that a map replaces holds grades in the new rows alone.
     replaced = {name for name, grouping in classes.items() if name == heading(grouping.column)}
     early = {name: grouping for name, grouping in classes.items() if heading(grouping.column) in replaced}
-    readable = {name: early[name] for name in early if heading(early[name].column) in roster or not old}
-    roster = group_grades(roster, readable)
+    readable = {name: early[name] for name in early if heading(early[name].column) in metadata or not old}
+    metadata = group_grades(metadata, readable)
     if config.group_by == "embryo":
         # One name under two labels may be one embryo. Old patients stay.
-        names = imaged["name"].reindex(roster.index).fillna(roster.index.to_series())
-        roster["patient"] = names.where(~roster.index.isin(earlier.index), "")
+        names = imaged["name"].reindex(metadata.index).fillna(metadata.index.to_series())
+        metadata["patient"] = names.where(~metadata.index.isin(earlier.index), "")
     if old:
-        roster = _keep_earlier(roster, earlier)
+        metadata = _keep_earlier(metadata, earlier)
         if old.manifest.classes is None:
-            check_unrecorded(earlier, roster, [name for name in earlier if name not in IDENTITY], fresh)
-    roster = group_grades(roster, {name: classes[name] for name in classes if name not in early})
+            check_unrecorded(earlier, metadata, [name for name in earlier if name not in IDENTITY], fresh)
+    metadata = group_grades(metadata, {name: classes[name] for name in classes if name not in early})
     known = imaged.index.union(earlier.index)
-    no_images, no_row = roster.index.difference(known), imaged.index.difference(roster.index)
+    no_images, no_row = metadata.index.difference(known), imaged.index.difference(metadata.index)
     if len(no_row) == len(imaged):
-        typed = no_images.min() if len(no_images) else roster.index[0]
+        typed = no_images.min() if len(no_images) else metadata.index[0]
         raise UserError(
             f"No embryo in {config.labels} has images (the nearest to {typed} is "
             f"{nearest_ids([typed], no_row)[typed]}): check the ids, and what {{embryo}} takes in --pattern."
         )
     rejections = _unmatched(no_images, no_row if len(no_row) else known, "label with no images")
     rejections += _unmatched(no_row, no_images, "images with no row in the label table")
-    roster["split"] = roster.get("split", "")
-    if "patient" not in roster:
+    metadata["split"] = metadata.get("split", "")
+    if "patient" not in metadata:
         raise UserError(
             "No patient is given, so sibling embryos could land in different splits: add a `patient` column "
             "or {patient} in --pattern, or accept that with --group-by embryo."
         )
-    blank = roster.index[roster["patient"] == ""].intersection(known)
+    blank = metadata.index[metadata["patient"] == ""].intersection(known)
     if old and old.manifest.group_by == "patient" and not config.labels and len(blank) < len(imaged):
         # Such as embryos that the old build left out: any of them could be a test patient's.
         rejections += [Rejection(name, None, "no patient is known", "give --labels") for name in blank]
-        roster = roster.drop(blank)
+        metadata = metadata.drop(blank)
     elif len(blank):
         raise UserError(
             f"Embryo {blank.min()} has no patient ({len(blank)} have none): fill in the column, "
             "or use --group-by embryo."
         )
-    labels = sorted(set(roster) - set(IDENTITY))
-    return roster[[name for name in IDENTITY if name in roster] + labels].sort_index(), rejections, classes
+    labels = sorted(set(metadata) - set(IDENTITY))
+    return (
+        metadata[[name for name in IDENTITY if name in metadata] + labels].sort_index(),
+        rejections,
+        classes,
+    )
 
 
 def _unmatched(names: pd.Index, others: pd.Index, reason: str) -> list[Rejection]:
@@ -96,7 +100,7 @@ def _unmatched(names: pd.Index, others: pd.Index, reason: str) -> list[Rejection
 
 
 def owners(samples: pd.DataFrame) -> pd.Series:
-    """What each sample has its row in the roster under: a tile's slide, or else the embryo."""
+    """Each sample's key in the metadata: a tile's slide, or else the embryo."""
     return samples["slide" if "slide" in samples else "embryo"]
 
 
@@ -106,10 +110,10 @@ def _earlier(old: Shards) -> pd.DataFrame:
     return old.samples[columns].groupby(owners(old.samples).rename("embryo")).first()
 
 
-def _keep_earlier(roster: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
+def _keep_earlier(metadata: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
     """New labels replace old ones, blanks too; other rows and columns stay, and so does every split."""
-    unsaid = {name: roster[name].where(roster[name] != "") for name in IDENTITY if name in roster}
-    merged = roster.assign(**unsaid).combine_first(earlier).fillna("")
+    unsaid = {name: metadata[name].where(metadata[name] != "") for name in IDENTITY if name in metadata}
+    merged = metadata.assign(**unsaid).combine_first(earlier).fillna("")
     if (moved := merged["split"][earlier.index] != earlier["split"]).any():
         embryo = moved.idxmax()
         raise UserError(

@@ -30,7 +30,7 @@ BLANKS |= {"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
 
 Headings = Mapping[str, Sequence[str]]
 """For each column that we know, the headings that it goes by, likeliest first."""
-Rows = Iterator[list[str]]
+CellRows = Iterator[list[str]]
 
 EMBRYO = (
     "embryo",
@@ -113,7 +113,7 @@ def read_sheet(
     return Sheet(path, named, _body(path, readings[name](), line, columns))
 
 
-def _find_header(path: Path, rows: Rows, headings: Headings, needs: Sequence[str]) -> _Header | None:
+def _find_header(path: Path, rows: CellRows, headings: Headings, needs: Sequence[str]) -> _Header | None:
     """The first of the top rows that names the most columns, known ones above all."""
     candidates = []
     with suppress(_Misquoted):  # As a sound table seems under another separator.
@@ -127,7 +127,7 @@ def _find_header(path: Path, rows: Rows, headings: Headings, needs: Sequence[str
     return max(candidates, key=lambda header: header.fit, default=None)
 
 
-def _header_above(rows: Rows, headings: Headings, is_id: Callable[[str], bool]) -> _Header | None:
+def _header_above(rows: CellRows, headings: Headings, is_id: Callable[[str], bool]) -> _Header | None:
     """The fullest of the rows above the first that holds an id."""
     above: list[_Header] = []
     with suppress(_Misquoted):
@@ -159,7 +159,9 @@ def _name_columns(cells: list[str], headings: Headings) -> list[str]:
     return columns
 
 
-def _body(path: Path, rows: Rows, header: int, columns: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def _body(
+    path: Path, rows: CellRows, header: int, columns: list[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
     heads = next(itertools.islice(rows, header - 1, None))
     for line, cells in enumerate(rows, header + 1):
         if not any(cells) or cells == heads or cells[0].lower() in ("total", "totals"):
@@ -189,8 +191,8 @@ def _text(cell: object) -> str:
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text  # How CSVs keep zeros.
 
 
-def _csv(path: Path, separator: str) -> Callable[[], Rows]:
-    def rows() -> Rows:
+def _csv(path: Path, separator: str) -> Callable[[], CellRows]:
+    def rows() -> CellRows:
         with path.open(encoding="utf-8-sig", newline="") as file:
             lines, done = iter(lambda: file.readline(_LONGEST_LINE), ""), 0
             try:
@@ -205,7 +207,7 @@ def _csv(path: Path, separator: str) -> Callable[[], Rows]:
     return rows
 
 
-def _excel(path: Path, sheet: str | None) -> dict[str, Callable[[], Rows]]:
+def _excel(path: Path, sheet: str | None) -> dict[str, Callable[[], CellRows]]:
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles and validations that it skips
@@ -219,7 +221,7 @@ def _excel(path: Path, sheet: str | None) -> dict[str, Callable[[], Rows]]:
     if sheet is not None and sheet not in pages:
         raise UserError(f"{path} has no sheet {sheet}: {nearest(sheet, pages)}")
 
-    def reader(title: str) -> Callable[[], Rows]:
+    def reader(title: str) -> Callable[[], CellRows]:
         pages[title].reset_dimensions()  # Exporters often state them wrongly.
         with zipfile.ZipFile(path) as parts:  # openpyxl finds merges only by holding every cell.
             merges = _MERGE.findall(parts.read(pages[title]._worksheet_path))
@@ -229,7 +231,7 @@ def _excel(path: Path, sheet: str | None) -> dict[str, Callable[[], Rows]]:
     return {title: reader(title) for title in ([sheet] if sheet else pages)}
 
 
-def _unmerged(rows: Iterable[Sequence[object]], spans: list[tuple[int, int, int, int]]) -> Rows:
+def _unmerged(rows: Iterable[Sequence[object]], spans: list[tuple[int, int, int, int]]) -> CellRows:
     """A cell that is merged down several rows, as a patient's often is, holds for each of them."""
     starts = defaultdict(list)
     for left, top, _, bottom in spans:

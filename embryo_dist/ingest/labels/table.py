@@ -153,10 +153,10 @@ def _merge_rows(table: pd.DataFrame, ids: pd.Series, path: Path) -> pd.DataFrame
         for name in table:
             if (differs := filled[name].notna() & (filled[name] != first[name])).any():
                 line = differs.idxmax()
-                mend = "" if name in IDENTITY else ", or leave the column out with --keep"
+                fix = "" if name in IDENTITY else ", or leave the column out with --keep"
                 raise UserError(
                     f"Row {line} of {path} gives embryo {ids[line]} a conflicting {name} "
-                    f"({table.at[line, name]} after {first.at[line, name]}): correct one{mend}."
+                    f"({table.at[line, name]} after {first.at[line, name]}): correct one{fix}."
                 )
         table, ids = first.fillna("")[~ids.duplicated()], ids[~ids.duplicated()]
     return table.set_axis(pd.Index(ids, name="embryo"))

@@ -1,8 +1,8 @@
 """Triton kernels. Each program takes one tile of a matrix with M rows (pixels) and N columns (channels).
 
-Capitals name memory, and an argument that is None is compiled away with its step. Tiles add their column
-sums [2, N] atomically in float64, where the order of adding is lost in the final rounding to float32.
-`Statistics` is [4, N]: the mean, 1 / spread, and the scale and shift that BatchNorm amounts to.
+Capitalised arguments are pointers, and an argument that is None is compiled away with its step. Tiles add
+their column sums [2, N] atomically in float64, so that the order of adding does not show in float32.
+`Statistics` is [4, N]: the mean, 1 / std, and the scale and shift that BatchNorm amounts to.
 A ReLU is a `floor` of 0, and no ReLU a floor of -inf.
 """
 
@@ -33,7 +33,7 @@ def _tiling(function: Any, depth: int) -> tuple[int, int, int, int]:
     """Rows, columns, warps and pipeline stages. They spill no registers on sm_90, but are not tuned."""
     if depth:
         return 128, 64, 4, 3
-    return (128 if function in (measure, normalise, receive, denormalise) else 32), 64, 4, 1
+    return (128 if function in (measure, normalise, relu_backward, denormalise) else 32), 64, 4, 1
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def add(Sums, terms):
 
 
 @triton.jit
-def _add_moments(Sums, y, n, N):
+def _add_sums(Sums, y, n, N):
     add(Sums + n, tl.sum(y, 0))
     add(Sums + N + n, tl.sum(y * y, 0))
 
@@ -87,12 +87,12 @@ def _activate(Out, z, Residual, floor, at, live):
 
 @kernel
 def convolve(X, W, K, Out, Sums, Statistics, Residual, floor, M, N, BM, BN, EXACT):
-    """A 1×1 convolution, either measured or, if its statistics are known, normalised and activated."""
+    """A 1×1 convolution. It sums y for BatchNorm or, given statistics, applies BatchNorm and ReLU."""
     m, n, at, live = tile(M, N, BM, BN)
     y = _add_product(tl.zeros((BM, BN), EXACT), X, W, m, n, live, K, 1, K)
     if Sums is not None:
         tl.store(Out + at, y, live)
-        _add_moments(Sums, y, n, N)
+        _add_sums(Sums, y, n, N)
     else:
         _activate(Out, _affine(y, Statistics, n, N), Residual, floor, at, live)
 
@@ -100,13 +100,13 @@ def convolve(X, W, K, Out, Sums, Statistics, Residual, floor, M, N, BM, BN, EXAC
 @kernel
 def measure(Y, Sums, M, N, BM, BN, EXACT):
     _, n, at, live = tile(M, N, BM, BN)
-    _add_moments(Sums, tl.load(Y + at, live, 0.0).to(EXACT), n, N)
+    _add_sums(Sums, tl.load(Y + at, live, 0.0).to(EXACT), n, N)
 
 
 @kernel
 def normalise(Y, Residual, floor, Out, Sums, count, Statistics, norm, EPS, MOMENTUM, M, N, BM, BN, EXACT):
     """BatchNorm from the sums of `count` values, or from the running statistics if that is 0."""
-    Weight, Bias, RunningMean, RunningVariance, Loader = norm
+    Weight, Bias, RunningMean, RunningVariance, BatchesTracked = norm
     _, n, at, live = tile(M, N, BM, BN)
     y = tl.load(Y + at, live)
     if count > 0:
@@ -116,31 +116,31 @@ def normalise(Y, Residual, floor, Out, Sums, count, Statistics, norm, EPS, MOMEN
         variance = tl.maximum((tl.load(Sums + N + n) * each - first * first).to(EXACT), 0)
     else:
         mean, variance = tl.load(RunningMean + n), tl.load(RunningVariance + n)
-    inverse_spread = tl.rsqrt(variance + EPS)
-    scale = tl.load(Weight + n) * inverse_spread
+    inv_std = tl.rsqrt(variance + EPS)
+    scale = tl.load(Weight + n) * inv_std
     shift = tl.load(Bias + n) - mean * scale
     _activate(Out, y * scale[None, :] + shift[None, :], Residual, floor, at, live)
 
-    if tl.program_id(0) < N // BN:  # The top row of tiles keeps the books.
+    if tl.program_id(0) < N // BN:  # Only the top row of tiles writes the statistics.
         tl.store(Statistics + n, mean)
-        tl.store(Statistics + N + n, inverse_spread)
+        tl.store(Statistics + N + n, inv_std)
         tl.store(Statistics + 2 * N + n, scale)
         tl.store(Statistics + 3 * N + n, shift)
         if count > 0:
             unbiased = variance * count / tl.maximum(count - 1, 1)
             tl.store(RunningMean + n, tl.load(RunningMean + n) * (1 - MOMENTUM) + mean * MOMENTUM)
             tl.store(RunningVariance + n, tl.load(RunningVariance + n) * (1 - MOMENTUM) + unbiased * MOMENTUM)
-            tl.store(Loader, tl.load(Loader) + 1, tl.program_id(0) == 0)
+            tl.store(BatchesTracked, tl.load(BatchesTracked) + 1, tl.program_id(0) == 0)
 
 
 @kernel
-def receive(
+def relu_backward(
     G, W, K, folded, Skip, height, width, stride, Gate, Y, Statistics, floor, Out, Sums, M, N, BM, BN, EXACT
 ):
-    """Put together the gradient g of a ReLU's output, take it through the ReLU, and sum g and g (y - mean).
+    """Compute the gradient g of a ReLU's output, apply the ReLU's mask, and sum g and g (y - mean).
 
     It is G or G W, plus what a `folded` BatchNorm adds, plus the gradient of a shortcut with this `stride`.
-    The ReLU was open where its output, `Gate`, is positive; without one, that is worked out from Y.
+    The mask is where the ReLU's output, `Gate`, is positive. Without `Gate` it is recomputed from Y.
     """
     m, n, at, live = tile(M, N, BM, BN)
     if W is None:
@@ -173,17 +173,17 @@ def receive(
 
 
 @triton.jit
-def norm_slopes(books, count, weighted, n, N, keeps_books):
-    """The gradient of y is `scale (g - drift) + slope (y - mean)`. Those of BatchNorm are stored."""
-    Statistics, Sums, AllRanksSums, DWeight, DBias = books
-    mean, inverse_spread = tl.load(Statistics + n), tl.load(Statistics + N + n)
+def norm_slopes(bn_stats, count, weighted, n, N, writes_gradients):
+    """The gradient of y is `scale (g - drift) + slope (y - mean)`. This also stores BatchNorm's own."""
+    Statistics, Sums, AllRanksSums, DWeight, DBias = bn_stats
+    mean, inv_std = tl.load(Statistics + n), tl.load(Statistics + N + n)
     scale = tl.load(Statistics + 2 * N + n)
-    if keeps_books:
-        tl.store(DWeight + n, tl.load(Sums + N + n).to(mean.dtype) * inverse_spread)
+    if writes_gradients:
+        tl.store(DWeight + n, tl.load(Sums + N + n).to(mean.dtype) * inv_std)
         tl.store(DBias + n, tl.load(Sums + n))
     each = weighted.to(mean.dtype) / count
     drift = tl.load(AllRanksSums + n).to(mean.dtype) * each
-    slope = tl.load(AllRanksSums + N + n).to(mean.dtype) * -each * scale * inverse_spread * inverse_spread
+    slope = tl.load(AllRanksSums + N + n).to(mean.dtype) * -each * scale * inv_std * inv_std
     return scale, drift, slope, mean
 
 
@@ -194,12 +194,12 @@ def through_norm(g, y, slopes):
 
 
 @kernel
-def denormalise(G, Y, floor, Out, books, count, weighted, M, N, BM, BN, EXACT):
+def denormalise(G, Y, floor, Out, bn_stats, count, weighted, M, N, BM, BN, EXACT):
     """From the gradient of a ReLU's output to that of its BatchNorm's input."""
     _, n, at, live = tile(M, N, BM, BN)
     g, y = tl.load(G + at, live), tl.load(Y + at, live)
-    g = tl.where(_affine(y, books[0], n, N) > floor, g.to(EXACT), 0)
-    slopes = norm_slopes(books, count, weighted, n, N, tl.program_id(0) < N // BN)
+    g = tl.where(_affine(y, bn_stats[0], n, N) > floor, g.to(EXACT), 0)
+    slopes = norm_slopes(bn_stats, count, weighted, n, N, tl.program_id(0) < N // BN)
     tl.store(Out + at, through_norm(g, y, slopes), live)
 
 
@@ -212,7 +212,7 @@ def pixel(m, height, width):
 
 
 @kernel
-def fold_moments(W, XSums, XX, YX, Sums, M, N, BM, BN, EXACT):
+def fold_statistics(W, XSums, XX, YX, Sums, M, N, BM, BN, EXACT):
     """The sums of y = W x and of y², and yᵀx, from the sums of x and from xᵀx."""
     m, n, at, live = tile(M, N, BM, BN)
     w, yx = tl.load(W + at), _add_product(tl.zeros((BM, BN), EXACT), W, XX, m, n, live, N, N, 1)
@@ -231,10 +231,14 @@ def fold_sums(W, GX, Statistics, Sums, M, N, BM, BN, EXACT):
 
 
 @kernel
-def fold_gradients(W, XSums, GX, YX, DW, Scaled, Sloped, Shift, books, count, weighted, M, N, BM, BN, EXACT):
+def fold_gradients(
+    W, XSums, GX, YX, DW, Scaled, Sloped, Shift, bn_stats, count, weighted, M, N, BM, BN, EXACT
+):
     """The gradient of W, and the parts of that of x, which is `g Scaled + x Wᵀ Sloped + Shift`."""
     m, n, at, _ = tile(M, N, BM, BN)
-    scale, drift, slope, mean = norm_slopes(books, count, weighted, m, M, tl.program_id(0) % (N // BN) == 0)
+    scale, drift, slope, mean = norm_slopes(
+        bn_stats, count, weighted, m, M, tl.program_id(0) % (N // BN) == 0
+    )
     scale, drift, slope, mean = scale[:, None], drift[:, None], slope[:, None], mean[:, None]
     w, x = tl.load(W + at), tl.load(XSums + n).to(EXACT)[None, :]
     tl.store(DW + at, scale * (tl.load(GX + at) - drift * x) + slope * (tl.load(YX + at) - mean * x))

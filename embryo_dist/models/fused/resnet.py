@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.fused.stem import Stem
-from embryo_dist.models.fused.units import Gradient, Unit, join
+from embryo_dist.models.fused.units import Gradient, Unit, wait_for_side_stream
 
 
 def encode(encoder: Encoder, images: Tensor) -> Tensor:
@@ -25,7 +25,7 @@ def encode(encoder: Encoder, images: Tensor) -> Tensor:
 
 
 def block_names(encoder: Encoder) -> list[str]:
-    """The paths of the stem, for which the whole ResNet stands, and of each bottleneck block."""
+    """The module paths of the stem ("", the ResNet itself) and of each bottleneck block."""
     stages = {stage: getattr(encoder.net, stage) for stage in ("layer1", "layer2", "layer3", "layer4")}
     return ["", *(f"{stage}.{index}" for stage, blocks in stages.items() for index in range(len(blocks)))]
 
@@ -38,11 +38,11 @@ def through_timm(blocks: list[Any], x: Tensor) -> Tensor:
 
 
 def through(blocks: list[nn.Module], x: Tensor) -> Tensor:
-    """Run bottleneck blocks in turn. A whole ResNet among them stands for its stem."""
-    x, before = x.permute(0, 2, 3, 1).contiguous(), None
+    """Run bottleneck blocks in turn. Of a whole ResNet in the list, only the stem is run."""
+    x, previous = x.permute(0, 2, 3, 1).contiguous(), None
     for block, units in zip(blocks, _units(blocks, x), strict=True):
         parameters = [parameter for unit in units for parameter in unit.parameters]
-        x, before = _Block.apply(x, before, units, block is blocks[-1], *parameters), units[-1]
+        x, previous = _Block.apply(x, previous, units, block is blocks[-1], *parameters), units[-1]
     return x.permute(0, 3, 1, 2)
 
 
@@ -67,37 +67,42 @@ def _layers(block: Any) -> list[tuple[type[Unit], Any, Any, bool]]:
 
 
 class _Block(torch.autograd.Function):
-    """What passes back between two of these nodes has already been received by the unit `before`."""
+    """One block. Its backward pass ends with the `relu_backward` of `previous`, the unit before the block.
+
+    So the gradient that reaches any block but the last has already been through that block's final ReLU.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, before: Unit | None, units: list[Unit], last: bool, *_: Tensor
+        ctx: Any, x: Tensor, previous: Unit | None, units: list[Unit], last: bool, *_: Tensor
     ) -> Tensor:
-        ctx.state = before, units, last
+        ctx.state = previous, units, last
         if len(units) == 1:
             return units[0].forward(x)
         *shortcut, first, second, third = units
         residual = shortcut[0].forward(x) if shortcut else x
-        # An alias, or the output would own this node, which owns the output.
+        # Return an alias: `third` keeps its output, which would make a reference cycle through `ctx`.
         return third.forward(second.forward(first.forward(x)), residual).detach()
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
-        before, units, last = ctx.state
+        previous, units, last = ctx.state
         del ctx.state
         if last:
-            g = units[-1].receive(Gradient(g.contiguous()))
+            g = units[-1].relu_backward(Gradient(g.contiguous()))
         d_x = None
         if len(units) == 1:
             units[0].backward(g)
         else:
             *shortcut, first, second, third = units
-            gradient = first.backward(first.receive(second.backward(second.receive(third.backward(g)))))
+            gradient = first.backward(
+                first.relu_backward(second.backward(second.relu_backward(third.backward(g))))
+            )
             for unit in shortcut:
-                unit.receive_beside(third, g)
+                unit.share_relu_backward(third, g)
                 skipped = unit.backward(g)
             if ctx.needs_input_grad[0]:
-                skip, stride = (skipped.work_out(), shortcut[0].conv.stride[0]) if shortcut else (g, 1)
-                d_x = gradient.work_out(skip, stride, before)
-        join(g)
+                skip, stride = (skipped.materialize(), shortcut[0].conv.stride[0]) if shortcut else (g, 1)
+                d_x = gradient.materialize(skip, stride, previous)
+        wait_for_side_stream(g)
         return d_x, None, None, None, *(found for unit in units for found in (unit.d_weights, *unit.d_norm))

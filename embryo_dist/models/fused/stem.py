@@ -25,7 +25,7 @@ class Stem(Unit):
 
     def backward(self, g: Tensor) -> None:  # type: ignore[override]
         y, self.d_y = self.unpooled, torch.empty_like(self.unpooled)
-        run(unpool, g, g, self.taps, y, *y.shape[1:3], self.d_y, *self._books())
+        run(unpool, g, g, self.taps, y, *y.shape[1:3], self.d_y, *self._bn_stats())
         self._find_weight_gradient()
 
 
@@ -37,7 +37,7 @@ def _pixel_places(image, i, j, height, width, n, N, live):
 
 @kernel
 def pool(Y, height, width, Weight, Chosen, Taps, Sums, M, N, BM, BN, EXACT):
-    """Measure Y and, of each 3×3 window, choose the value that BatchNorm is going to make the largest."""
+    """Sum Y and Y² and, of each 3×3 window, choose the value that BatchNorm is going to make the largest."""
     m, n, at, live = tile(M, N, BM, BN)
     image, i, j = pixel(m, tl.cdiv(height, 2), tl.cdiv(width, 2))
     weight = tl.load(Weight + n)[None, :]
@@ -64,12 +64,12 @@ def pool(Y, height, width, Weight, Chosen, Taps, Sums, M, N, BM, BN, EXACT):
 
 
 @kernel
-def unpool(G, Taps, Y, height, width, Out, books, count, weighted, M, N, BM, BN, EXACT):
+def unpool(G, Taps, Y, height, width, Out, bn_stats, count, weighted, M, N, BM, BN, EXACT):
     """From the gradient of the chosen values to that of Y, for the lower right quarter of each window."""
     m, n, _, live = tile(M, N, BM, BN)
     high, wide = tl.cdiv(height, 2), tl.cdiv(width, 2)
     image, i, j = pixel(m, high, wide)
-    slopes = norm_slopes(books, count, weighted, n, N, tl.program_id(0) < N // BN)
+    slopes = norm_slopes(bn_stats, count, weighted, n, N, tl.program_id(0) < N // BN)
     for corner in tl.static_range(4):
         g = tl.zeros((BM, BN), EXACT)
         for down in tl.static_range(corner // 2 + 1):  # The windows that hold this pixel.

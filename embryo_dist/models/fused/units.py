@@ -1,8 +1,8 @@
 """A convolution with its BatchNorm and ReLU, forwards and backwards. Maps are [n, height, width, channels].
 
-In the backward pass, whoever uses a unit's output hands it the `Gradient` of that output, not yet worked out.
-`receive` works it out, takes it through the ReLU and sums it for BatchNorm, all in one kernel; `backward`
-then finds the gradients of the parameters, and the `Gradient` of the input.
+In the backward pass, a unit gets the gradient of its output as a lazy `Gradient`. `relu_backward`
+materializes it, applies the ReLU's mask and takes the sums that BatchNorm needs, all in one kernel.
+`backward` then computes the gradients of the parameters, and returns the lazy `Gradient` of the input.
 """
 
 import math
@@ -22,26 +22,32 @@ from embryo_dist.models.fused.kernels import run
 
 
 class Gradient(NamedTuple):
-    """`g`, or `g weights`, or with `folded` = (x, feedback, shift), `g weights + x feedback + shift`."""
+    """A gradient that is not computed yet: `g`, `g @ weights`, or `g @ weights + x @ feedback + shift`."""
 
     g: Tensor
     weights: Tensor | None = None
     folded: tuple[Tensor, Tensor, Tensor] | None = None
+    """(x, feedback, shift), from a folded BatchNorm."""
 
-    def work_out(self, skip: Tensor | None = None, stride: int = 1, receiver: "Unit | None" = None) -> Tensor:
+    def materialize(
+        self, skip: Tensor | None = None, stride: int = 1, producer: "Unit | None" = None
+    ) -> Tensor:
+        """Compute it, add a shortcut's gradient `skip`, and go back through the ReLU of `producer`."""
         g, weights, folded = self
         depth = 0 if weights is None else len(weights)
-        gate, y, statistics, floor, sums = receiver.reception() if receiver else (None, None, None, 0.0, None)
-        spared = not depth and receiver is not None and receiver.repeats_relu
-        out = g if spared else g.new_empty(*g.shape[:3], (g if weights is None else weights).shape[-1])
+        gate, y, statistics, floor, sums = (
+            producer.relu_inputs() if producer else (None, None, None, 0.0, None)
+        )
+        in_place = not depth and producer is not None and producer.repeats_relu
+        out = g if in_place else g.new_empty(*g.shape[:3], (g if weights is None else weights).shape[-1])
         terms = g, weights, depth, folded, skip, *g.shape[1:3], stride
         relu = gate, y, statistics, floor
-        run(kernels.receive, out, *terms, *relu, None if spared else out, sums, depth=depth)
+        run(kernels.relu_backward, out, *terms, *relu, None if in_place else out, sums, depth=depth)
         return out
 
 
 class Unit:
-    """Lives for one pass through the network. `weights` are the convolution's, in the maps' precision."""
+    """Made anew for each forward pass. `weights` are the convolution's, in the maps' precision."""
 
     def __init__(
         self, conv: nn.Conv2d, norm: nn.BatchNorm2d, weights: Tensor, zeros: Tensor, relu: bool
@@ -62,7 +68,7 @@ class Unit:
 
     @property
     def repeats_relu(self) -> bool:
-        """Whether `backward` applies the ReLU again, which spares rewriting a gradient that is in memory."""
+        """Whether `backward` applies the ReLU's mask itself, so that `relu_backward` need not write."""
         return self.gate is None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -76,25 +82,25 @@ class Unit:
         self.gate = None if residual is None else out
         return out
 
-    def reception(self) -> tuple[Tensor | None, Tensor | None, Tensor, float, Tensor]:
+    def relu_inputs(self) -> tuple[Tensor | None, Tensor | None, Tensor, float, Tensor]:
         return self.gate, self.y, self.statistics, self.floor, self.g_sums
 
-    def receive(self, gradient: Gradient, skip: Tensor | None = None, stride: int = 1) -> Tensor:
-        return gradient.work_out(skip, stride, self)
+    def relu_backward(self, gradient: Gradient, skip: Tensor | None = None, stride: int = 1) -> Tensor:
+        return gradient.materialize(skip, stride, self)
 
-    def receive_beside(self, other: "Unit", g: Tensor) -> None:
-        """A shortcut gets the gradient that the unit to which it is added has received."""
+    def share_relu_backward(self, other: "Unit", g: Tensor) -> None:
+        """For a shortcut: `g` has been through the ReLU of `other`, the unit that it is added to."""
         if self.y is None:
             self.g_sums[: g.shape[-1]] = other.g_sums[: g.shape[-1]]
         else:
-            self.receive(Gradient(g))
+            self.relu_backward(Gradient(g))
 
     def backward(self, g: Tensor) -> Gradient:
         if self.y is None:
             return self._backward_folded(g)
-        self.d_y = torch.empty_like(g)  # Kept until the side stream has been joined.
+        self.d_y = torch.empty_like(g)  # Kept alive until the side stream is done with it.
         floor = self.floor if self.repeats_relu else -math.inf
-        run(kernels.denormalise, g, g, self.y, floor, self.d_y, *self._books())
+        run(kernels.denormalise, g, g, self.y, floor, self.d_y, *self._bn_stats())
         self._find_weight_gradient()
         if self.weights.ndim == 2:
             return Gradient(self.d_y, self.weights)
@@ -110,12 +116,12 @@ class Unit:
             self.y = out
             return self._normalise(out, out, residual)
         if self.norm.training:
-            with aside(x):
+            with side_stream(x):
                 run(kernels.measure, x, x, self.x_sums)
             xx, self.yx = _over_rows(x, x), self.statistics.new_empty(w.shape)
-            join(x)
-            run(kernels.fold_moments, w, w, self.x_sums, xx, self.yx, self.y_sums)
-        self._normalise(out, out[:0], None)  # Of no pixels, for the statistics alone.
+            wait_for_side_stream(x)
+            run(kernels.fold_statistics, w, w, self.x_sums, xx, self.yx, self.y_sums)
+        self._normalise(out, out[:0], None)  # An empty input: this only computes the statistics.
         run(kernels.convolve, out, x, w, depth, out, None, self.statistics, residual, self.floor, depth=depth)
         return out
 
@@ -125,7 +131,7 @@ class Unit:
         self.d_weights = torch.empty_like(self.conv.weight)
         scaled, sloped = torch.empty_like(w), torch.empty_like(w)
         outputs = self.d_weights, scaled, sloped, self.shift
-        run(kernels.fold_gradients, w, w, self.x_sums, gx, self.yx, *outputs, *self._books())
+        run(kernels.fold_gradients, w, w, self.x_sums, gx, self.yx, *outputs, *self._bn_stats())
         exact, (channels, inputs) = _over_rows(w, sloped), w.shape
         feedback = exact.to(w.dtype)
         # The rounding, times the mean of x, would be the same error in every pixel, and add up in sums.
@@ -146,16 +152,17 @@ class Unit:
         run(kernels.normalise, y, y, residual, self.floor, out, *sums, state, *constants)
         return out
 
-    def _books(self) -> tuple[tuple[Tensor, ...], int, int]:
-        everyones = self.g_sums
+    def _bn_stats(self) -> tuple[tuple[Tensor, ...], int, int]:
+        """What BatchNorm's backward pass reads (statistics, sums of g) and writes (its gradients)."""
+        global_sums = self.g_sums
         if self.batch_counts:
-            dist.all_reduce(everyones := everyones.clone())
+            dist.all_reduce(global_sums := global_sums.clone())
         self.d_norm = torch.empty_like(self.norm.weight), torch.empty_like(self.norm.bias)
-        return (self.statistics, self.g_sums, everyones, *self.d_norm), self.count, int(self.weighted)
+        return (self.statistics, self.g_sums, global_sums, *self.d_norm), self.count, int(self.weighted)
 
     def _find_weight_gradient(self) -> None:
         like = self.conv.weight
-        with aside(like):
+        with side_stream(like):
             if self.weights.ndim == 2:
                 self.d_weights = _over_rows(self.d_y, self.x).as_strided(like.shape, like.stride())
             else:
@@ -194,20 +201,20 @@ def _over_rows(a: Tensor, b: Tensor) -> Tensor:
 
 
 @contextmanager
-def aside(tensor: Tensor) -> Iterator[None]:
-    """On a GPU, the block's kernels run beside those that follow, until `join`."""
-    side = _side(tensor.device)
+def side_stream(tensor: Tensor) -> Iterator[None]:
+    """On a GPU, run the block's kernels on a second stream, until `wait_for_side_stream`."""
+    side = _stream_for(tensor.device)
     if side:
         side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         yield
 
 
-def join(tensor: Tensor) -> None:
-    if side := _side(tensor.device):
+def wait_for_side_stream(tensor: Tensor) -> None:
+    if side := _stream_for(tensor.device):
         torch.cuda.current_stream().wait_stream(side)
 
 
 @cache
-def _side(device: torch.device) -> torch.cuda.Stream | None:
+def _stream_for(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.Stream(device) if device.type == "cuda" else None

@@ -73,13 +73,13 @@ class ObjectStore:
         import fsspec
 
         try:
-            store, folder = fsspec.core.url_to_fs(self.location)
+            fs, folder = fsspec.core.url_to_fs(self.location)
         except (ImportError, ValueError) as error:
             raise UserError(f"{self.location} cannot be opened: {str(error).rstrip('.')}.") from None
         for pause in (0, *RETRY_PAUSES):
             time.sleep(pause)
             try:
-                return request(store, folder.rstrip("/"))
+                return request(fs, folder.rstrip("/"))
             except (FileNotFoundError, PermissionError):
                 raise
             except Exception as error:  # Each store's client has its own.
@@ -90,17 +90,17 @@ class ObjectStore:
         raise UserError(f"{self.location} cannot be read ({cause}): check access to it.")
 
     def read_bytes(self, name: str) -> bytes:
-        return self._try(lambda store, folder: store.cat_file(f"{folder}/{name}"))
+        return self._try(lambda fs, folder: fs.cat_file(f"{folder}/{name}"))
 
     def sizes(self) -> dict[str, int]:
-        def listing(store: Any, folder: str) -> dict[str, int]:
-            store.invalidate_cache(folder)
-            return {file["name"].rpartition("/")[2]: file["size"] for file in store.ls(folder, detail=True)}
+        def listing(fs: Any, folder: str) -> dict[str, int]:
+            fs.invalidate_cache(folder)
+            return {file["name"].rpartition("/")[2]: file["size"] for file in fs.ls(folder, detail=True)}
 
         return self._try(listing)
 
     def open(self, name: str) -> Any:
-        return self._try(lambda store, folder: store.open(f"{folder}/{name}", "rb"))
+        return self._try(lambda fs, folder: fs.open(f"{folder}/{name}", "rb"))
 
     def read_into(self, shard: Shard, offsets: Sequence[int], outs: Sequence[np.ndarray]) -> None:
         try:
@@ -110,9 +110,9 @@ class ObjectStore:
         except FileNotFoundError:  # Another job has just evicted it.
             pass
 
-        def ranges(store: Any, folder: str) -> None:
+        def ranges(fs: Any, folder: str) -> None:
             paths, ends = [f"{folder}/{shard.name}"] * len(outs), [at + outs[0].nbytes for at in offsets]
-            for data, out in zip(store.cat_ranges(paths, list(offsets), ends), outs, strict=True):
+            for data, out in zip(fs.cat_ranges(paths, list(offsets), ends), outs, strict=True):
                 if isinstance(data, Exception):
                     raise data
                 out[:] = np.frombuffer(data, np.uint8).reshape(out.shape)
@@ -130,7 +130,7 @@ class ObjectStore:
         with (cache / ".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.exists() and self._make_room(cache, limit - shard.bytes):
-                self._try(lambda store, folder: _download(store, f"{folder}/{shard.name}", shard, path))
+                self._try(lambda fs, folder: _download(fs, f"{folder}/{shard.name}", shard, path))
         return path if path.exists() else None
 
     def _make_room(self, cache: Path, allowed: float) -> bool:
@@ -158,8 +158,8 @@ def _cache_limit() -> float:
         raise UserError("EMBRYO_DIST_CACHE_GIB should be a plain number, such as 20.") from None
 
 
-def _download(store: Any, remote: str, shard: Shard, path: Path) -> None:
+def _download(fs: Any, remote: str, shard: Shard, path: Path) -> None:
     with atomic(path) as scratch:
-        store.get_file(remote, str(scratch))
+        fs.get_file(remote, str(scratch))
         if file_sha256(scratch) != shard.sha256:
             raise Damaged(f"Shard {shard.name}", "does not match its hash in the manifest")
