@@ -120,8 +120,11 @@ EVALUATION = Output(
 SHARDS = Output(
     "shards",
     "`shards build`",
-    {".build": _begins(rb"[0-9a-f]{64}"), "manifest.json": _begins(rb'\{\s*"format".*"preprocessing"')}
-    | {"[!.]*": _any},
+    {
+        ".build": _begins(rb'[0-9a-f]{64}|\{\s*"images"'),
+        "manifest.json": _begins(rb'\{\s*"format".*"preprocessing"'),
+        "[!.]*": _any,
+    },
     marks=(".build", "manifest.json"),
 )
 DEMO = Output(

@@ -7,8 +7,10 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from embryo_dist.config.schema import POSITIONAL, AbsolutePath, Location, flag, record
 from embryo_dist.errors import UserError
+from embryo_dist.threads import cores
 
 MAX_TIMES = 2000
+MOST_WORKERS = 32
 
 # One value in a file stands for a list of one.
 _LISTED = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value,))
@@ -70,6 +72,9 @@ class SourceOptions:
             raise UserError("--start needs --interval, the minutes between frames.")
         if self.interval and self.start is None and not self.times:
             raise UserError("--interval needs --start, the hpi of the first frame, or --times with each one.")
+
+    def threads(self) -> int:
+        return self.workers or min(cores(), MOST_WORKERS)
 
 
 @record

@@ -1,8 +1,13 @@
-"""From exports and labels to tar shards, and back out of them. `build` runs the steps in this order.
+"""From exports and label tables to shards. `build` runs these steps in order.
 
-list      sources/: each kind of export, the index of its frames, and the moments chosen from it
-describe  sheets, identifiers, dates, numerals, id_column -> labels, classes -> metadata -> plan
-cut       cutting: survey -> cropping (locate or detector), or tiles -> spool
-pack      packing: copies, extending, holdout, splitting -> writing, manifest, findings, contact_sheet
-read      stores -> reading -> task, verify; samples cuts an export for `predict`
+list    sources/          index the export's frames, and choose those of each wanted time
+plan    labels/, holdout  make the metadata: each embryo's patient, given split and labels
+        plan              settle the preprocessing, before any frame is decoded
+        build_record      find out whether --out already holds this build
+cut     crop/             crop each embryo, or cut tiles
+        staging           keep the samples, so that a killed build carries on
+pack    packing           add old samples (extending), split by patient, and call the writer in shards/
+        findings          tell the user what was left out or copied; contact_sheet shows the crops
+
+`frames` has the types that pass between the steps. `samples` lists and cuts an export for `predict`.
 """

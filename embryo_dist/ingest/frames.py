@@ -46,9 +46,9 @@ class Sample:
     """[size, size, channels]"""
     x: float
     y: float
-    digest: str
+    digest: str = ""
     """Equal for samples cut from identical images."""
-    phash: str
+    phash: str = ""
     """Near for samples cut from copies of an image."""
     frame_hpi: float | None = None
     confidence: float | None = None

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
-from embryo_dist.ingest.crop.cropping import Cropper
-from embryo_dist.ingest.crop.cutting import Cutter
+from embryo_dist.ingest.crop.cutting import cut, make_cutter
+from embryo_dist.ingest.crop.survey import fitted
 from embryo_dist.ingest.frames import Rejection, Sample
 from embryo_dist.ingest.labels.metadata import describe
 from embryo_dist.ingest.sources.index import scan
@@ -25,12 +25,11 @@ def read_samples(source: SourceOptions, preprocessing: Preprocessing) -> Iterato
         patients = imaged["patient"].to_dict() | dict(known.get("patient", {}))
         cycles = dict(known.get("cycle", {}))
         embryos = set(imaged.index)
-        cutter = Cutter.of(source, preprocessing, embryos).fitted(index, embryos, preprocessing)
-        if isinstance(cutter.cut_one, Cropper):
-            cutter = replace(cutter, cut_one=replace(cutter.cut_one, phashes=False))
+        cutter = fitted(make_cutter(source, preprocessing, embryos, {}), index, embryos, preprocessing)
         total = len(embryos) * max(len(preprocessing.hpi), 1)
         yield from index.unreadable
-        for result in cutter.cut(track(moments(index, preprocessing, embryos), "reading", total)):
+        chosen = track(moments(index, preprocessing, embryos), "reading", total)
+        for result in cut(cutter, chosen, source.threads(), hashes=False):
             if result is not None:
                 owner = getattr(result, "slide", "") or result.embryo
                 yield replace(result, patient=patients[owner], cycle=cycles.get(owner, ""))

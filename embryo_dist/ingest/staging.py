@@ -3,7 +3,7 @@
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
@@ -15,19 +15,7 @@ from embryo_dist.shards.manifest import REJECTED_COLUMNS
 from embryo_dist.shards.reading import Pixels
 
 MOMENTS_A_COMMIT = 128
-_SAMPLE: tuple[str, ...] = (
-    "embryo",
-    "hpi",
-    "x",
-    "y",
-    "frame_hpi",
-    "confidence",
-    "digest",
-    "phash",
-    "slide",
-    "mask",
-)
-_SAMPLE += ("frame_label", "clipped")
+_SAMPLE = [field.name for field in fields(Sample) if field.name not in ("pixels", "patient", "cycle")]
 _NUMBERS = ("hpi", "x", "y", "frame_hpi", "confidence")
 
 
@@ -37,11 +25,11 @@ class Staging:
 
     def done(self) -> int:
         """How many moments are here in full."""
-        count: int = self.database.execute("SELECT done FROM progress").fetchone()[0]
+        count: int = self.database.execute("PRAGMA user_version").fetchone()[0]
         return count
 
     def fill(self, results: Iterable[Sample | Rejection | None]) -> None:
-        """Keep what `Cutter.cut` yields."""
+        """Keep what `cut` yields."""
         done, unsaved = self.done(), 0
         for result in results:
             if result is not None:
@@ -49,10 +37,13 @@ class Staging:
                 unsaved += 1
                 continue
             done += 1
-            self.database.execute("UPDATE progress SET done = ?", [done])
             if unsaved >= MOMENTS_A_COMMIT:
-                self.database.commit()
+                self._commit(done)
                 unsaved = 0
+        self._commit(done)
+
+    def _commit(self, done: int) -> None:
+        self.database.execute(f"PRAGMA user_version = {done}")  # Part of the open transaction.
         self.database.commit()
 
     def _add(self, result: Sample | Rejection) -> None:
@@ -79,26 +70,27 @@ class Staging:
 
 
 @contextmanager
-def open_staging(path: Path, inputs: str) -> Iterator[Staging]:
-    """The spool at `path`, emptied unless it was cut from the same `inputs`."""
+def open_staging(folder: Path, key: str) -> Iterator[Staging]:
+    """The samples that were staged in `folder` under this `key`. Any others are deleted."""
+    path = folder / f".staging-{key}"
+    if not path.exists():
+        remove_staging(folder)
     try:
         # The folder is already locked, and SQLite's own locks fail on some network file systems.
         with closing(sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)) as database:
-            database.execute("PRAGMA page_size = 16384")
-            database.execute("PRAGMA secure_delete = OFF")
-            database.execute("CREATE TABLE IF NOT EXISTS progress (inputs, done)")
-            if database.execute("SELECT inputs FROM progress").fetchone() != (inputs,):
-                database.executescript(f"""
-                    BEGIN;
-                    DROP TABLE IF EXISTS samples;
-                    DROP TABLE IF EXISTS rejections;
-                    DROP TABLE IF EXISTS pixels;
-                    CREATE TABLE samples ({", ".join(_SAMPLE)}, grey, stored);
-                    CREATE TABLE rejections ({", ".join(REJECTED_COLUMNS)}, stored);
-                    CREATE TABLE pixels (data);
-                    DELETE FROM progress; INSERT INTO progress VALUES ('{inputs}', 0);
-                    COMMIT;
-                """)
+            database.executescript(f"""
+                PRAGMA page_size = 16384;
+                CREATE TABLE IF NOT EXISTS samples ({", ".join(_SAMPLE)}, grey, stored);
+                CREATE TABLE IF NOT EXISTS rejections ({", ".join(REJECTED_COLUMNS)}, stored);
+                CREATE TABLE IF NOT EXISTS pixels (data);
+            """)
             yield Staging(database)
     except sqlite3.DatabaseError as error:
         raise UserError(f"{path} cannot be written ({error}): free some space, or delete it.") from None
+
+
+def remove_staging(folder: Path) -> None:
+    """With SQLite's journals. Up to 0.3.0 the file was called .spool."""
+    for pattern in (f".staging-{'[0-9a-f]' * 16}*", ".spool", ".spool-journal"):
+        for path in folder.glob(pattern):
+            path.unlink()

@@ -12,7 +12,7 @@ FORMAT = 2
 SPLITS: Final = ("train", "val", "test")
 
 BUILD_RECORD = ".build"
-"""Marks a folder that a build writes, and holds a hash of that build's options and inputs."""
+"""Marks a folder that a build writes, and records that build's options and inputs."""
 
 LEADING_COLUMNS = ("key", "embryo", "slide", "patient", "cycle", "split", "hpi")
 TRAILING_COLUMNS = ("x", "y", "confidence", "frame_hpi", "digest", "phash", "shard", "offset", "crc32")

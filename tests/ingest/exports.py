@@ -1,14 +1,19 @@
 """Small synthetic exports, in the layouts that clinics have."""
 
 import io
+import shutil
 import sqlite3
+import subprocess
+import sys
 import zlib
 from contextlib import closing
+from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
 
+import embryo_dist
 from embryo_dist.config.shards import BuildConfig
 from embryo_dist.ingest.build import build_shards
 
@@ -86,6 +91,26 @@ def build(out, **options):
     """Whole images at their own size, so that stored pixels equal the files'."""
     grouping = {} if "labels" in options else {"group_by": "embryo"}
     return build_shards(BuildConfig(out=out, **{"crop": "none", "size": 32} | grouping | options))
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def copy_of_package(folder):
+    """The source, for a test to change as a developer would."""
+    skipped = shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(Path(embryo_dist.__file__).parent, folder / "embryo_dist", ignore=skipped)
+
+
+def build_with(package, **options):
+    """What `shards build` of that copy prints."""
+    options = {"crop": "none", "size": 32} | options
+    command = [sys.executable, "-m", "embryo_dist", "shards", "build"]
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    done = subprocess.run(command, cwd=package.parent, capture_output=True, text=True)
+    return done.stdout + done.stderr
 
 
 def pixels_of(shards, embryo, hpi=None):

@@ -19,6 +19,7 @@ from tests.ingest.exports import (
     build,
     clinic,
     contents,
+    edit,
     encode,
     noise,
     pixels_of,
@@ -32,11 +33,6 @@ from tests.ingest.exports import (
 
 def splits(shards, by="embryo"):
     return dict(zip(shards.samples[by], shards.samples["split"], strict=True))
-
-
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 def test_stock_webdataset_reads_the_right_pixels_and_no_identifier(tmp_path, capsys):
@@ -169,9 +165,9 @@ KILLED = """
 import os, signal, sys
 from embryo_dist import BuildConfig, build_shards
 from embryo_dist.ingest.crop import cropping
-from embryo_dist.ingest import staging as spool
+from embryo_dist.ingest import staging
 
-spool.MOMENTS_A_COMMIT, read = 4, cropping.read_frame
+staging.MOMENTS_A_COMMIT, read = 4, cropping.read_frame
 def read_or_die(frame, colour):
     if frame.embryo == "E8":
         assert "torch" not in sys.modules
@@ -196,6 +192,7 @@ def test_a_killed_build_carries_on_to_the_same_bytes(tmp_path, capsys, monkeypat
     assert "resuming from" in capsys.readouterr().out
     assert 0 < len(decoded) < 24 * 3
     assert contents(tmp_path / "out") == contents(tmp_path / "straight")
+    assert sorted(file.name for file in tmp_path.glob("out/.*")) == [".build", ".lock"]
 
 
 def test_identical_images_share_a_split_and_conflicts_are_listed(tmp_path):
@@ -369,11 +366,3 @@ def test_an_extension_by_embryo_keeps_the_old_patients(tmp_path):
         tmp_path / "new", **clinic(tmp_path / "b", [1, 2]), extend=tmp_path / "old", group_by="embryo"
     )
     assert dict(new.samples[["embryo", "patient"]].values) == {"E0": "P0", "E1": "P0", "E2": "E2"}
-
-
-def test_a_later_release_knows_a_finished_folder(tmp_path, monkeypatch, capsys):
-    options = clinic(tmp_path, range(2))
-    build(tmp_path / "out", **options)
-    monkeypatch.setattr("embryo_dist.ingest.build.__version__", "9.0")
-    build(tmp_path / "out", **options)
-    assert "already done" in capsys.readouterr().out

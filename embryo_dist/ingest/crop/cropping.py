@@ -1,6 +1,5 @@
 """From a moment's frames to a sample's pixels."""
 
-import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
+from embryo_dist.files import file_sha256
 from embryo_dist.ingest.crop.locate import Finder, Sighting, locate
 from embryo_dist.ingest.frames import Moment, Rejection, Sample, Unreadable
 from embryo_dist.ingest.labels.sheets import BLANKS, EMBRYO, read_sheet
@@ -19,7 +19,6 @@ from embryo_dist.ingest.sources import videos
 from embryo_dist.ingest.sources.decoding import filled_bits, to_8_bits
 from embryo_dist.ingest.sources.listing import read_frame, unreadable
 from embryo_dist.runs import Run
-from embryo_dist.shards.copies import central_image, digest_of, sample_phash
 from embryo_dist.shards.identifiers import match, nearest_ids
 from embryo_dist.terminal import say
 
@@ -43,12 +42,14 @@ class Cropper:
     centres: Centres
     scales: dict[Shape | None, float] = field(default_factory=dict)
     """By which to multiply the window, for frames of each shape; None stands for all others."""
-    phashes: bool = True
-    """Whether samples get a perceptual hash. Only a build needs it."""
     depths: set[int] = field(default_factory=set)
     """The bit depths that 16-bit stacks have been taken to have."""
 
-    def __call__(self, moment: Moment) -> Sample | Rejection:
+    def parts(self, moment: Moment) -> list[Moment]:
+        return [moment]
+
+    def __call__(self, moment: Moment) -> tuple[Sample, np.ndarray] | Rejection:
+        """The sample, and the central plane of the frame that it was cut from."""
         embryo, hpi, size, read = moment.embryo, moment.hpi, self.wanted.size, {}
         middle = moment.frames[len(moment.frames) // 2]
         for frame in dict.fromkeys((*moment.frames, moment.guide or middle)):
@@ -63,10 +64,9 @@ class Cropper:
         height, width = planes[0].shape[:2]
         central = planes[len(planes) // 2]
 
-        def sample(pixels: np.ndarray, x: float, y: float, **more: Any) -> Sample:
-            stored = central_image(pixels, self.wanted.colour)
-            hashes = digest_of(central), sample_phash(central, stored) if self.phashes else ""
-            return Sample(embryo, hpi, pixels, x, y, *hashes, middle.hpi, frame_label=middle.label, **more)
+        def sample(pixels: np.ndarray, x: float, y: float, **more: Any) -> tuple[Sample, np.ndarray]:
+            made = Sample(embryo, hpi, pixels, x, y, frame_hpi=middle.hpi, frame_label=middle.label, **more)
+            return made, central
 
         if self.wanted.crop == "detect" or middle.path.lower().endswith(videos.SUFFIXES):
             planes = [_without_captions(plane) for plane in planes]
@@ -131,7 +131,7 @@ class Cropper:
         return Sighting(x, y, diameter=0, confidence=1, present=True)
 
 
-def cropper(source: SourceOptions, wanted: Preprocessing, embryos: Collection[str]) -> Cropper:
+def make_cropper(source: SourceOptions, wanted: Preprocessing, embryos: Collection[str]) -> Cropper:
     if detector_hash(source.detector) != wanted.detector:
         if wanted.detector is None:
             raise UserError("The earlier samples were cropped by the built-in locator: leave out --detector.")
@@ -156,8 +156,7 @@ def detector_hash(detector: Path | None) -> str | None:
         raise UserError(
             f"There is no detector at {detector}: name the --out of a finished `shards detector`."
         )
-    with path.open("rb") as weights:
-        return hashlib.file_digest(weights, "sha256").hexdigest()
+    return file_sha256(path)
 
 
 def resize(pixels: np.ndarray, size: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import cv2
@@ -19,7 +19,6 @@ from embryo_dist.ingest.frames import Moment, Rejection, Sample, Unreadable
 from embryo_dist.ingest.labels.sheets import heading
 from embryo_dist.ingest.sources.listing import unreadable
 from embryo_dist.ingest.sources.slides import Picture, Pyramid, open_slide
-from embryo_dist.shards.copies import digest_of, phash
 
 SURVEY_SIDE = 32
 """Tissue is measured with a tile this many pixels wide."""
@@ -72,7 +71,7 @@ def find_masks(config: BuildConfig, metadata: pd.DataFrame) -> dict[str, Mask]:
 class Tiler:
     wanted: Preprocessing
     tiling: Tiling
-    masks: Mapping[str, Mask] = field(default_factory=dict)
+    masks: Mapping[str, Mask]
 
     def __post_init__(self) -> None:
         self._lock = threading.Lock()
@@ -82,7 +81,7 @@ class Tiler:
         with self._lock:  # So that an image is decoded once, not by each thread.
             return self._opened(path, self.wanted.bit_depth, mask=mask)
 
-    def tiles(self, whole: Moment) -> Iterator[Moment | Rejection]:
+    def parts(self, whole: Moment) -> Iterator[Moment | Rejection]:
         """The tiles of a grid from the top left that hold enough tissue, row by row."""
         path, side = whole.frames[0].path, self.tiling.side
         try:
@@ -98,10 +97,11 @@ class Tiler:
         for row, column in places[np.linspace(0, len(places) - 1, count).round().astype(int)]:
             yield replace(whole, corner=(int(column) * side, int(row) * side))
 
-    def __call__(self, tile: Moment) -> Sample | Rejection:
+    def __call__(self, tile: Moment) -> tuple[Sample, np.ndarray] | Rejection:
+        """The sample, and the tile as it was read."""
         assert tile.corner
         (x, y), side, size = tile.corner, self.tiling.side, self.wanted.size
-        path, label = tile.frames[0].path, ""
+        path, own, label = tile.frames[0].path, tile.frames[0].label, ""
         try:
             slide = self._open(path)
             pixels = slide.region(x, y, side, size)
@@ -115,19 +115,9 @@ class Tiler:
                 label = mask.label(marks.region(x, y, side, side)[..., 0])
         except (Unreadable, OSError) as error:
             return unreadable(tile.embryo, tile.hpi, path, error)
-        name, stored = f"{tile.embryo}_{x}_{y}", resize(pixels, size)
-        return Sample(
-            name,
-            tile.hpi,
-            stored,
-            x + side / 2,
-            y + side / 2,
-            digest_of(pixels),
-            phash(stored),
-            slide=tile.embryo,
-            mask=label,
-            frame_label=tile.frames[0].label,
-        )
+        name, centre = f"{tile.embryo}_{x}_{y}", (x + side / 2, y + side / 2)
+        stored = resize(pixels, size)
+        return Sample(name, tile.hpi, stored, *centre, slide=tile.embryo, mask=label, frame_label=own), pixels
 
 
 def tissue_shares(slide: Picture | Pyramid, side: int) -> np.ndarray:

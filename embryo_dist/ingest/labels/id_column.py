@@ -8,6 +8,7 @@ import pandas as pd
 
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
+from embryo_dist.ingest.sources.listing import READERS
 from embryo_dist.ingest.sources.pattern import Pattern
 from embryo_dist.shards.identifiers import match
 from embryo_dist.terminal import say
@@ -68,7 +69,8 @@ def _meant(typed: pd.Series, source: SourceOptions, embryos: Collection[str]) ->
     for cell in set(typed) - meant.keys():
         path = cell.replace("\\", "/")
         fields = pattern and pattern.match(path)
-        files[cell] = fields.get("embryo", "") if fields else posixpath.basename(path)
+        stem, suffix = posixpath.splitext(name := posixpath.basename(path))
+        files[cell] = fields.get("embryo", "") if fields else stem if suffix.lower() in READERS else name
     files = {cell: name for cell, name in files.items() if name != cell}
     by_file = match(files.values(), embryos)
     meant |= {cell: by_file[name] for cell, name in files.items() if name in by_file}

@@ -1,5 +1,6 @@
 """Walk a source, and hand each file to the reader of its kind."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,13 +10,15 @@ import numpy as np
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
 from embryo_dist.ingest.frames import Frame, Rejection, Unreadable
-from embryo_dist.ingest.sources import embryoscope, images, nantes, slides, tars, tiffs, videos
+from embryo_dist.ingest.sources import nantes, tars
 from embryo_dist.ingest.sources.decoding import TooLarge
 from embryo_dist.ingest.sources.pattern import Pattern
 from embryo_dist.shards.manifest import BUILD_RECORD
 
-_READERS = (images, tiffs, videos, embryoscope, tars, slides)
-_KINDS = {suffix: kind for kind in _READERS for suffix in kind.SUFFIXES}
+SOURCES = ("images", "tiffs", "videos", "embryoscope", "tars", "slides")
+"""The modules of this package that each read one kind of file."""
+_MODULES = [importlib.import_module(f"{__package__}.{name}") for name in SOURCES]
+READERS = {suffix: module for module in _MODULES for suffix in module.SUFFIXES}
 
 Matcher = Callable[[str], dict[str, str] | None]
 
@@ -29,7 +32,7 @@ def list_frames(source: SourceOptions, tiled: bool) -> Iterator[Frame | Rejectio
         match = nantes.match
     for path in _files(str(source.images)):
         stem, dot, ending = path.rpartition("/")[2].rpartition(".")
-        kind = _KINDS.get(dot + ending.lower())
+        kind = READERS.get(dot + ending.lower())
         if kind is None:
             if path.lower().endswith(tars.COMPRESSED):
                 yield Rejection(stem, None, "compressed tar", f"{Path(path).name}: decompress it")
@@ -38,8 +41,6 @@ def list_frames(source: SourceOptions, tiled: bool) -> Iterator[Frame | Rejectio
         if fields is None:
             yield path
             continue
-        if kind is slides and not tiled:
-            raise UserError(f"{path} is a whole slide: cut it into tiles, as with --tile 256.")
         named = _named(path, fields)
         try:
             if kind is tars:
@@ -63,7 +64,7 @@ def _tar_frames(path: str, root: Path, match: Matcher | None) -> Iterator[Frame 
 
 
 def read_frame(frame: Frame, colour: bool) -> np.ndarray:
-    pixels: np.ndarray = _KINDS[os.path.splitext(frame.path)[1].lower()].read(frame, colour)
+    pixels: np.ndarray = READERS[os.path.splitext(frame.path)[1].lower()].read(frame, colour)
     return pixels
 
 

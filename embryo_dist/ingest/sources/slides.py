@@ -2,18 +2,23 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from PIL import Image
 
+from embryo_dist.config.shards import SourceOptions
 from embryo_dist.errors import UserError
-from embryo_dist.ingest.frames import Unreadable
+from embryo_dist.ingest.frames import Frame, Unreadable
 from embryo_dist.ingest.sources.decoding import TooLarge, check_size, decode, opened, to_8_bits
 
 SUFFIXES = (".svs", ".ndpi", ".mrxs", ".scn", ".vms", ".bif", ".svslide")
 MAX_SLIDE_PIXELS = 10**11
 _CACHE_BYTES = 8 * 2**20
+
+
+def frames(named: Frame, source: SourceOptions) -> NoReturn:
+    raise UserError(f"{named.path} is a whole slide: cut it into tiles, as with --tile 256.")
 
 
 @dataclass(frozen=True, eq=False)

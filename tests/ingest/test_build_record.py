@@ -1,0 +1,94 @@
+"""The same command finds a finished build done, in any later release. Any other command is refused."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from embryo_dist.errors import UserError
+from tests.ingest.exports import build, build_with, clinic, contents, copy_of_package, edit, noise, save
+
+FORMATS = Path(__file__).parents[1] / "formats"
+REFUSED = "other options, images or labels"
+
+
+def test_a_release_with_more_fields_knows_a_finished_build(tmp_path):
+    options = clinic(tmp_path, range(4)) | {"hpi": 115, "out": tmp_path / "out"}
+    build(**options)
+    later = copy_of_package(tmp_path / "later")
+    for file, field in (
+        ("config/preprocessing.py", "    camera: Camera"),
+        ("config/shards.py", "    synthetic: bool"),
+        ("ingest/build_record.py", "    synthetic: bool"),
+        ("ingest/frames.py", "    label: str"),
+        ("ingest/frames.py", "    guide: Frame"),
+    ):
+        declared = next(line for line in (later / file).read_text().splitlines() if line.startswith(field))
+        edit(later / file, declared, f"{declared}\n    gamma: float = 1.0")
+    edit(later / "ingest/plan.py", "crop=crop,", "crop=crop, gamma=config.gamma,")
+    assert build_with(later, **options) == f"{tmp_path / 'out'} is already done.\n"
+    assert REFUSED in build_with(later, **options, gamma=2)
+
+
+def test_another_version_knows_a_finished_build(tmp_path, monkeypatch, capsys):
+    options = clinic(tmp_path, range(2))
+    build(tmp_path / "out", **options)
+    monkeypatch.setattr("embryo_dist.ingest.build.__version__", "9.0")
+    build(tmp_path / "out", **options)
+    assert "already done" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"keep_empty": True}, {"synthetic": True}, {"tolerance": 2}])
+def test_any_other_option_is_refused(tmp_path, change):
+    options = clinic(tmp_path, range(2))
+    build(tmp_path / "out", **options)
+    with pytest.raises(UserError, match=REFUSED):
+        build(tmp_path / "out", **options, **change)
+
+
+def test_what_killed_builds_staged_does_not_stay_behind(tmp_path):
+    for name in (".spool", ".spool-journal", f".staging-{'0' * 16}", ".mine"):
+        save(tmp_path / "out" / name, "left")
+    save(tmp_path / "out/.build", "0" * 64)
+    build(tmp_path / "out", **clinic(tmp_path, range(2)))
+    assert sorted(file.name for file in tmp_path.glob("out/.*")) == [".build", ".lock", ".mine"]
+
+
+@pytest.fixture(params=["1", "2"], ids=["0.2.0", "0.3.0"])
+def released(request, tmp_path):
+    """The options of a build that this release made, after its frames were written. It must not change."""
+    options = clinic(tmp_path, range(6)) | {"size": 8, "synthetic": True}
+    out = shutil.copytree(FORMATS / request.param / "finished-build", tmp_path / "out")
+    os.utime(out / ".build", (time.time() + 3600,) * 2)
+    before = contents(out), (out / ".build").read_text()
+    yield options | {"out": out}
+    assert (contents(out), (out / ".build").read_text()) == before
+
+
+def test_a_released_build_is_done(released, capsys):
+    assert len(build(**released).samples) == 6
+    assert "already done. An earlier release built it" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("change", [{"size": 16}, {"keep": "quality"}, {"group_by": "embryo"}], ids=str)
+def test_a_released_build_refuses_other_options(released, change):
+    with pytest.raises(UserError, match=REFUSED):
+        build(**released | change)
+
+
+@pytest.mark.parametrize("change", ["label", "fewer embryos", "newer frames", "other pixels"])
+def test_a_released_build_refuses_other_inputs(released, change):
+    frames = released["images"]
+    if change == "label":
+        edit(released["labels"], "E1,P0,Good", "E1,P0,Poor")
+    elif change == "fewer embryos":
+        for frame in frames.glob("E5_*"):
+            frame.unlink()
+    elif change == "newer frames":
+        os.utime(released["out"] / ".build", (0, 0))
+    else:
+        save(frames / "E0_115_0.png", noise("other"))
+    with pytest.raises(UserError, match=REFUSED):
+        build(**released)
