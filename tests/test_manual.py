@@ -111,6 +111,16 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
             run(example) if isinstance(example, list) else execute(example)
 
 
+def test_the_tutorial_of_0_2_0_runs_as_written():
+    """Each of its examples is in today's tutorial, in order, which `test_the_examples_run` runs."""
+    released, today = (
+        list(examples(ROOT / "tests/formats/1/tutorial.md")),
+        examples(ROOT / "docs/tutorial.md"),
+    )
+    assert len(released) == 10
+    assert [example for example in released if example not in today] == []  # `in` moves `today` on.
+
+
 def execute(program):
     def shrunk(cls, small):
         return lambda **options: cls(**options | small)

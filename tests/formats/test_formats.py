@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from embryo_dist import TrainConfig, UserError, VerifyConfig, train, verify_shards
+from embryo_dist.cli import main
 from embryo_dist.detector.finder import load_detector
 from embryo_dist.inference.outliers import excess
 from embryo_dist.models.encoder import as_images
@@ -75,6 +76,27 @@ def test_a_checkpoint_resumes_to_the_model_that_it_led_to(tmp_path, capsys):
         for other in (found, saved.weights)
     )
     assert missed < 0.05 * moved
+
+
+def test_a_run_that_0_2_0_left_interrupted_finishes_as_it_would_have(tmp_path, capsys):
+    """0.2.0 was stopped by SIGTERM after the first epoch. finished-run is how it then carried on itself."""
+    out = shutil.copytree(STORED / "interrupted-run", tmp_path / "run")
+    logged = (out / "metrics.jsonl").read_text()
+    options = "--backbone test_efficientnet --no-pretrained --unfreeze 1 --epochs 3 --batch-size 8"
+    options += " --precision fp32 --wandb disabled"
+    assert main(["train", f"--data={STORED / 'shards'}", f"--out={out}", *options.split()]) == 0
+    assert "resuming from step 5" in capsys.readouterr().out
+    assert (out / "metrics.jsonl").read_text().startswith(logged)
+
+    def losses(folder):
+        lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return {line["step"]: line["loss"] for line in lines if "loss" in line}
+
+    finished = STORED / "finished-run"
+    assert losses(out) == pytest.approx(losses(finished), rel=2e-3)
+    found, expected = (read_table(folder / "predictions.csv") for folder in (out, finished))
+    assert found[["embryo", "split", "label"]].equals(expected[["embryo", "split", "label"]])
+    np.testing.assert_allclose(found["score"].astype(float), expected["score"].astype(float), atol=2e-3)
 
 
 def test_a_detector_finds_what_it_found():
