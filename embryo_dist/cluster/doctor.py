@@ -1,4 +1,4 @@
-"""`doctor`: whether this node can train, and how to mend it if not. It contacts no server but Slurm's."""
+"""`doctor`: whether this node can train, and how to fix it if not. It contacts no server but Slurm's."""
 
 import importlib.metadata
 import netrc
@@ -48,7 +48,7 @@ def doctor(config: DoctorConfig) -> list[Finding]:
         if on_main_node() or finding.verdict == "FAIL":
             say(f"{finding.verdict:6}{finding.subject:15}{finding.detail}")
     if failed := [finding.subject for finding in findings if finding.verdict == "FAIL"]:
-        raise UserError(f"This node cannot train until these are mended: {', '.join(failed)}.")
+        raise UserError(f"This node cannot train until these are fixed: {', '.join(failed)}.")
     return findings
 
 
@@ -78,9 +78,9 @@ def _devices(gpus: int) -> Finding:
         kinds = {f"{card.name} ({card.total_memory / 2**30:.0f} GiB)" for card in cards}
         return Finding("devices", "ok", f"{gpus} × {' or '.join(sorted(kinds))}, {host}")
     if Path("/dev/nvidiactl").exists() and not torch.version.cuda:
-        mend = "install a build of torch for the CUDA version that nvidia-smi shows"
+        fix = "install a build of torch for the CUDA version that nvidia-smi shows"
         return Finding(
-            "devices", "FAIL", f"there are GPUs, but torch {torch.__version__} cannot use them: {mend}"
+            "devices", "FAIL", f"there are GPUs, but torch {torch.__version__} cannot use them: {fix}"
         )
     return Finding(
         "devices", "note", f"no GPU is visible, so training uses {host}: under Slurm, ask with --gpus"
@@ -88,12 +88,12 @@ def _devices(gpus: int) -> Finding:
 
 
 def _collective(devices: int) -> Finding:
-    mend = "name the right network in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME; NCCL_DEBUG=INFO tells more"
+    fix = "name the right network in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME; NCCL_DEBUG=INFO tells more"
     try:
-        lines = list(launch(_sum_ranks, None, devices, grouped=True))
+        reports = list(launch(_sum_ranks, None, devices, grouped=True))
     except (RuntimeError, UserError) as error:
-        return Finding("collective", "FAIL", f"{str(error).strip().splitlines()[-1].rstrip('.')}: {mend}")
-    among = "".join(f" over {line['backend']}, world size {line['ranks']}" for line in lines)
+        return Finding("collective", "FAIL", f"{str(error).strip().splitlines()[-1].rstrip('.')}: {fix}")
+    among = "".join(f" over {each['backend']}, world size {each['ranks']}" for each in reports)
     return Finding("collective", "ok", f"all-reduce{among}")
 
 
@@ -150,8 +150,8 @@ def _compiler() -> Finding:
         command = [name, "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}", source.name]
         if subprocess.run(command, cwd=scratch, capture_output=True).returncode == 0:
             return Finding("compiler", "ok", f"{name} builds a Python extension")
-    mend = "training on a GPU is slower until you install g++ and Python's headers (or load their module)"
-    return Finding("compiler", "note", f"{name} cannot build a Python extension: {mend}")
+    fix = "training on a GPU is slower until you install g++ and Python's headers (or load their module)"
+    return Finding("compiler", "note", f"{name} cannot build a Python extension: {fix}")
 
 
 def _package(subject: str, name: str, use: str, extra: str) -> Finding:

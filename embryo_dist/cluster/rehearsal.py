@@ -96,8 +96,10 @@ def rehearse(shards: Path, backbone: str, out: Path, devices: int, *, all_nodes:
         for line in done.stdout.splitlines()
         if line.startswith(SELF_CHECK)
     ]
-    lines = Run(out).metrics() if Run(out).metrics_file.exists() else []
+    history = Run(out).metrics() if Run(out).metrics_file.exists() else []
     speeds = [
-        line["views_per_second"] for line in lines if "loss" in line and line["epoch"] > EPOCHS - TIMED_EPOCHS
+        each["views_per_second"]
+        for each in history
+        if "loss" in each and each["epoch"] > EPOCHS - TIMED_EPOCHS
     ]
     return Rehearsal(checks, median(speeds) if speeds else None)

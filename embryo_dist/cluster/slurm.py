@@ -76,7 +76,7 @@ def queue(script: str) -> int:
 
 def follow(job: int, log: Path) -> None:
     """Show the job's log until it ends, through any requeues. Raise JobFailed unless it ended well."""
-    shown, last_state, began = 0, "", time.monotonic()
+    shown, last_state, started = 0, "", time.monotonic()
     while True:
         state, code, reason = _status(job)
         if state == "PENDING" and last_state != state:
@@ -86,7 +86,7 @@ def follow(job: int, log: Path) -> None:
         if state in ENDED:
             break
         # Everyone shares the controller, so it is asked less and less often. The log costs nothing.
-        pause = min((time.monotonic() - began) / 20, MOST_SECONDS_BETWEEN_QUERIES)
+        pause = min((time.monotonic() - started) / 20, MOST_SECONDS_BETWEEN_QUERIES)
         for _ in range(1 + int(pause / SECONDS_BETWEEN_LOOKS)):
             time.sleep(SECONDS_BETWEEN_LOOKS)
             shown += _show(log, shown)

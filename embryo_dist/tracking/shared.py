@@ -1,4 +1,4 @@
-"""All that W&B learns of a run besides its metrics lines: options without paths, figures without embryos."""
+"""All that W&B learns of a run besides metrics.jsonl: options without paths, results without embryos."""
 
 import dataclasses
 import re
@@ -30,7 +30,7 @@ def shared_options(config: TrainConfig) -> dict[str, Any]:
     }
 
 
-def final_figures(run: Run) -> dict[str, Any]:
+def final_metrics(run: Run) -> dict[str, Any]:
     """The metrics, the points of the test split's ROC and calibration curves, and its confusion matrix."""
     results = run.results()
     summary = {
@@ -47,7 +47,7 @@ def final_figures(run: Run) -> dict[str, Any]:
         for group in test["reliability"]
         if group["embryos"] >= FEWEST_IN_A_BIN
     ]
-    confusion = pd.DataFrame(test["confusion"], classes, [f"called {name}" for name in classes])
+    confusion = pd.DataFrame(test["confusion"], classes, [f"predicted {name}" for name in classes])
     return {
         "summary": summary,
         "points": _roc(run, classes[-1]) + calibration,

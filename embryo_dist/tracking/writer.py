@@ -1,24 +1,24 @@
-"""The process that talks to W&B: JSON messages in on stdin, sentences for the user out on stdout.
+"""The child process that talks to W&B. It is sent metrics, and replies with sentences for the user.
 
-Being apart from training, it can hang, crash or print without harm. When training is killed, it
-sees its input end and closes the run.
+Being apart from training, it can hang, crash or print without harm. When training is killed, its
+channel closes, and it closes the run.
 """
 
-import json
 import os
 import secrets
 import shutil
 import signal
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import chdir, suppress
+from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
+from embryo_dist.distributed.child import Channel
+from embryo_dist.distributed.signals import STOP
+
 Message = dict[str, Any]
 
-REPLIES = 3  # A file descriptor.
 SECONDS_TO_CONNECT = 15.0
 SECONDS_TO_UPLOAD = 45.0
 
@@ -45,48 +45,32 @@ AXES = {"roc/true_positive_rate": "roc/false_positive_rate", "calibration/observ
 HOW_TO_SYNC = "to upload it, run `wandb sync wandb/offline-run-*` in the run folder."
 
 
-def main() -> None:
-    # Slurm signals every process of a job, and training still has lines to send after that.
-    for warning in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-        signal.signal(warning, signal.SIG_IGN)
-    # Whatever W&B or its service prints must not pass for a reply.
-    os.dup2(1, REPLIES, inheritable=False)
-    os.dup2(2, 1)
+def main(parent: Channel) -> None:
+    for number in STOP:  # Slurm signals every process of a job, and training still has metrics to send.
+        signal.signal(number, signal.SIG_IGN)
     os.environ.pop("WANDB_SERVICE", None)
     os.environ.update(ENVIRONMENT)
-    messages = (json.loads(line) for line in sys.stdin if line.endswith("\n"))  # A kill can cut the last.
     try:
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-            _serve(messages)
+            _serve(parent)
     except Exception as error:
-        _reply(outcome="failed", say=f"W&B failed ({cause(error)}): metrics.jsonl still gets every line.")
+        parent.send(f"W&B failed ({cause(error)}): metrics.jsonl still gets every line.")
+        parent.send("failed")
 
 
-def _serve(messages: Iterator[Message]) -> None:
+def _serve(parent: Channel) -> None:
     import wandb  # noqa: F401 (now, while training starts)
 
     reachable = True  # Once it is not, a sweep's later trials do not wait for it again.
-    for number, opening in enumerate(messages):
-        start = opening["start"]
+    for number, start in enumerate(parent):
         # W&B copies its folder's path into its logs, so it gets a link with a neutral name.
         link = Path(f"run{number}")
         link.symlink_to(start["folder"])
-        run = _open(start, link, reachable)
+        run, notice = _open(start, link, reachable)
+        parent.send(notice)
         reachable &= not (start["online"] and run.offline)
-        _write(run, start["earlier"], _until_finish(messages))
-        _reply(outcome="closed")
-
-
-def _until_finish(messages: Iterator[Message]) -> Iterator[Message]:
-    for message in messages:
-        yield message
-        if "finish" in message:
-            return
-
-
-def _reply(**message: object) -> None:
-    with suppress(BrokenPipeError):
-        os.write(REPLIES, f"{json.dumps(message)}\n".encode())
+        _write(run, start["earlier"], iter(parent))
+        parent.send("closed")
 
 
 def cause(error: Exception) -> str:
@@ -94,7 +78,8 @@ def cause(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0].rstrip(".")
 
 
-def _open(start: Message, folder: Path, reachable: bool) -> Any:
+def _open(start: Message, folder: Path, reachable: bool) -> tuple[Any, str]:
+    """The W&B run, and a sentence that says where it logs."""
     import wandb
 
     def init(**how: Any) -> Any:
@@ -114,14 +99,12 @@ def _open(start: Message, folder: Path, reachable: bool) -> Any:
     if start["online"] and reachable:
         try:
             run = init(mode="online", id=start["id"], resume="allow")
-            _reply(say=f"W&B: {run.url}")
-            return run
+            return run, f"W&B: {run.url}"
         except wandb.Error as error:
             why = f" ({cause(error)})"
     # An offline run cannot be resumed, and two with one id overwrite each other on the server.
     run = init(mode="offline", id=f"{start['id']}-{secrets.token_hex(2)}")
-    _reply(say=f"W&B logs offline{why}: {HOW_TO_SYNC}")
-    return run
+    return run, f"W&B logs offline{why}: {HOW_TO_SYNC}"
 
 
 def _write(run: Any, earlier: list[Message], attempt: Iterator[Message]) -> None:
@@ -132,34 +115,32 @@ def _write(run: Any, earlier: list[Message], attempt: Iterator[Message]) -> None
         for key, axis in AXES.items():
             run.define_metric(key, step_metric=axis, summary="none")
         reached = run.summary.get("step", 0) if run.resumed else 0
-        for line in earlier:
-            if line["step"] >= reached:
-                _log(run, line)
+        for metrics in earlier:
+            if metrics["step"] >= reached:
+                _log(run, metrics)
         for message in attempt:
-            if "line" in message:
-                _log(run, message["line"])
-            elif "figures" in message:
-                _log_figures(run, **message["figures"])
+            if "metrics" in message:
+                _log(run, message["metrics"])
+            elif "results" in message:
+                _log_results(run, **message["results"])
                 for file in filter(os.path.exists, message["files"]):
                     run.save(shutil.copy(file, run.dir), base_path=run.dir, policy="now")
             else:
-                exit_code = message["finish"]
+                exit_code = message["exit_code"]
+                break
     finally:
         run.finish(exit_code)
 
 
-def _log(run: Any, line: Message) -> None:
-    score = line["val_auc"] if line.get("kept") else None  # Its last value is what a sweep ranks by.
-    run.log({key: value for key, value in (line | {"score": score}).items() if value is not None})
+def _log(run: Any, metrics: Message) -> None:
+    # The last `score` is what a sweep ranks by.
+    score = metrics.get("val_score", metrics.get("val_auc")) if metrics.get("kept") else None
+    run.log({key: value for key, value in (metrics | {"score": score}).items() if value is not None})
 
 
-def _log_figures(run: Any, summary: Message, points: list[Message], confusion: str | None) -> None:
+def _log_results(run: Any, summary: Message, points: list[Message], confusion: str | None) -> None:
     import wandb
 
     for point in points:
         run.log(point)
     run.log(summary | ({"confusion_matrix": wandb.Html(confusion)} if confusion else {}))
-
-
-if __name__ == "__main__":
-    main()

@@ -43,7 +43,7 @@ def test_a_working_node_passes_after_a_real_collective(monkeypatch, tmp_path, ca
 def test_a_broken_network_fails_with_its_mend(monkeypatch, capfd):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
     monkeypatch.setenv("SLURM_CONF", "slurm.conf")
-    with pytest.raises(UserError, match="mended: collective"):
+    with pytest.raises(UserError, match="fixed: collective"):
         doctor(DoctorConfig(devices=1))
     printed = capfd.readouterr().out
     assert "partitions main" in printed
@@ -54,6 +54,6 @@ def test_a_broken_network_fails_with_its_mend(monkeypatch, capfd):
 
 def test_a_training_that_fails_is_a_failure_with_its_cause(monkeypatch, capfd):
     monkeypatch.setattr("embryo_dist.cluster.doctor.workload", lambda _: ("inception_v3", 16))
-    with pytest.raises(UserError, match="mended: training"):
+    with pytest.raises(UserError, match="fixed: training"):
         doctor(DoctorConfig(devices=1))
     assert "FAIL  training       on 1 CPU rank: inception_v3 does not run on 16 px" in capfd.readouterr().out

@@ -46,7 +46,7 @@ def test_sweeps_torchruns_ranks_and_doctor_refuse_them_too(node, capsys):
     for attempt in (this_machine, lambda: world._device(0)):
         with pytest.raises(UserError, match="driver 535"):
             attempt()
-    with pytest.raises(UserError, match="mended: devices"):
+    with pytest.raises(UserError, match="fixed: devices"):
         doctor(DoctorConfig())
     assert "driver 535" in capsys.readouterr().out
 

@@ -15,7 +15,7 @@ from embryo_dist.config.tracking import DashboardConfig
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.runs import Run
 from embryo_dist.tracking.dashboard import dashboard
-from embryo_dist.tracking.shared import final_figures, shared_options
+from embryo_dist.tracking.shared import final_metrics, shared_options
 from embryo_dist.training.train import best_score, epochs, train
 from tests import packing
 from tests.tracking.offline import attempts, every_byte
@@ -61,7 +61,7 @@ def test_paths_among_the_options_are_left_out():
     )
 
 
-def test_every_line_and_the_final_figures_arrive(trained):
+def test_every_line_and_the_final_metrics_arrive(trained):
     run, attempt = trained
     for key in ("loss", "val_auc", "negatives", "views_per_second"):
         assert attempt.series(key) == [line[key] for line in run.metrics() if key in line] != []
@@ -86,7 +86,7 @@ def test_the_roc_is_scikit_learns_at_fixed_rates(tmp_path):
     test = {"counts": {"no": 1, "<b>yes": 1}, "confusion": [[1, 0], [0, 1]], "reliability": [lone]}
     run.results_file.write_text(json.dumps({"test": test}))
     false, true, _ = sklearn.metrics.roc_curve(positive, score, drop_intermediate=False)
-    figures = final_figures(run)
+    figures = final_metrics(run)
     assert figures["points"] == [
         {"roc/false_positive_rate": rate, "roc/true_positive_rate": true[false <= rate].max()}
         for rate in np.arange(21) / 20

@@ -1,4 +1,4 @@
-"""`tracked` around made-up metrics lines, with the real W&B library behind it."""
+"""`tracked` around made-up metrics, with the real W&B library behind it."""
 
 import json
 import subprocess
@@ -157,7 +157,7 @@ def test_online_trouble_costs_one_line_and_falls_back_to_offline(tmp_path, troub
 
 def test_a_broken_install_costs_one_line(tmp_path, no_account, monkeypatch, capfd):
     (tmp_path / "wandb.py").write_text("raise ModuleNotFoundError('No module named wandb')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
     assert track(options(tmp_path), 1, 3) == [1, 2, 3]
     (line,) = capfd.readouterr().out.splitlines()
     assert "No module named wandb" in line
