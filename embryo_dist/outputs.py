@@ -81,7 +81,7 @@ SWEEP = Output(
     "a sweep",
     "a sweep",
     {
-        "sweep.json": _begins(rb'\{\s*"settings"'),
+        "sweep.json": _begins(rb'\{\s*("format": \d+,\s*)?"settings"'),
         "trials": _any,
         "trials.csv": _begins(rb"trial,"),
         "best.yaml": _any,

@@ -93,15 +93,21 @@ class Range:
 
 
 @record
-class SweepConfig(ManyRuns):
+class Search:
+    """What a sweep's folder keeps for good, besides the recipes of its trials."""
+
     space: dict[str, Any] = dataclasses.field(default_factory=dict)
     """For each option to search, a list of values or `{low: A, high: B, log: true}`."""
     search: Literal["grid", "random", "optuna"] = "optuna"
     """Try every combination, draw at random, or let Optuna's TPE choose."""
-    trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None
-    """How many trials. Raise it to extend a finished sweep. Default: the whole grid, or 24."""
     prune: bool = True
     """Stop unpromising trials early, with ASHA."""
+
+
+@record
+class SweepConfig(Search, ManyRuns):
+    trials: Annotated[int, Field(gt=0, le=MOST_TRIALS)] | None = None
+    """How many trials. Raise it to extend a finished sweep. Default: the whole grid, or 24."""
 
     @classmethod
     def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:

@@ -4,20 +4,16 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from embryo_dist.distributed.launch import count_nodes
 from embryo_dist.distributed.signals import stop_request
 from embryo_dist.errors import Interrupted, UserError
-from embryo_dist.tune.private_ray import ray_process, this_machine
-from embryo_dist.tune.trial import Node
+from embryo_dist.tune.ray_process import log_file, ray_process
 
 SECONDS_TO_MEET = 600.0
-
-
-def token_file(out: Path) -> Path:
-    return out / ".ray" / "token"
 
 
 def address_for_ray(end: tuple[str, int]) -> str:
@@ -27,45 +23,36 @@ def address_for_ray(end: tuple[str, int]) -> str:
 
 @contextmanager
 def followers() -> Iterator[list[socket.socket]]:
-    """On the first node, a line to each of the others."""
-    count = int(os.environ.get("NNODES", 1)) - 1
-    with ExitStack() as lines:
-        if not count:
-            yield []
-            return
-        with socket.create_server(("", int(os.environ["MASTER_PORT"]))) as server:
-            server.settimeout(SECONDS_TO_MEET)
-            try:
-                met = [lines.enter_context(server.accept()[0]) for _ in range(count)]
-            except TimeoutError:
-                raise UserError(
-                    "Not every node reached the first: check MASTER_ADDR and MASTER_PORT."
-                ) from None
+    """On the first node, a connection to each of the others."""
+    with ExitStack() as connections:
+        met = []
+        if count_nodes() > 1:
+            with socket.create_server(("", int(os.environ["MASTER_PORT"]))) as server, suppress(TimeoutError):
+                server.settimeout(SECONDS_TO_MEET)
+                met = [connections.enter_context(server.accept()[0]) for _ in range(1, count_nodes())]
+            if not met:
+                raise UserError("Not every node reached the first: check MASTER_ADDR and MASTER_PORT.")
         yield met
 
 
 def follow(out: Path) -> None:
     """On any other node, be a part of the first one's Ray cluster for as long as it has one."""
-    with _call_first_node() as line, stop_request() as stop:
-        if not (port := line.makefile().readline().strip()):
+    with _connect() as first, stop_request() as stop:
+        if not (port := first.makefile().readline().strip()):
             return
-        ours, theirs = address_for_ray(line.getsockname()), address_for_ray(line.getpeername())
-        node = Node(this_machine(), ip=ours, join=f"{theirs}:{port}")
-        log = out / f"ray-{os.environ['NODE_RANK']}.log"
-        with ray_process(node, token_file(out), log) as ray:
-            wait([line, ray])
+        head, ip = address_for_ray(first.getpeername()), address_for_ray(first.getsockname())
+        with ray_process(out, f"{head}:{port}", ip) as ray:
+            wait([first, ray])
             # When the head goes, Ray here may notice before we hear the first node hang up.
-            if not wait([line], 30):
-                raise (Interrupted if stop.is_set() else UserError)(f"Ray stopped on this node: see {log}.")
+            if not wait([first], 30):
+                failure = Interrupted if stop.is_set() else UserError
+                raise failure(f"Ray stopped on this node: see {log_file(out)}.")
 
 
-def _call_first_node() -> socket.socket:
-    address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+def _connect() -> socket.socket:
     deadline = time.monotonic() + SECONDS_TO_MEET
-    while True:
-        try:
-            return socket.create_connection(address)
-        except ConnectionRefusedError:
-            if time.monotonic() > deadline:
-                raise UserError("The first node never answered: check MASTER_ADDR and MASTER_PORT.") from None
-            time.sleep(0.2)
+    while time.monotonic() < deadline:
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+        time.sleep(0.2)
+    raise UserError("The first node never answered: check MASTER_ADDR and MASTER_PORT.")

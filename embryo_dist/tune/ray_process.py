@@ -1,192 +1,76 @@
-"""The process that holds Ray and Tune. It runs what its parent hands it, and ends with its parent."""
+"""Start the child process that holds Ray (driver.py). Its switches, noise and signal handlers stay in it."""
 
-import contextlib
 import os
-import shutil
-import signal
-import subprocess
-import sys
-import threading
-import time
-import traceback
-from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
-from types import SimpleNamespace
-from typing import Any
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-import psutil
-import ray
-from ray import tune
-from ray.tune.schedulers import ASHAScheduler
-from ray.tune.search import Searcher
-
-from embryo_dist.errors import UserError
-from embryo_dist.tune.trial import Experiment, Machine, Node, Outcome, Pruning, Share, divide
-from embryo_dist.tune.worker import Worker
+from embryo_dist.distributed.child import Child
+from embryo_dist.tune.devices import this_machine
 
 OBJECT_STORE_BYTES = 100 * 2**20  # Only options and scores pass through it.
-SECONDS_FOR_NODES = 300.0
+SCRATCH = ".ray"
+"""The folder under --out through which all nodes share Ray's token and the request to stop."""
+
+_SWITCHES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # The report that ends a trial has no score.
+    "TUNE_GLOBAL_CHECKPOINT_S": "1e9",  # Run folders are the checkpoints.
+    "RAY_memory_monitor_refresh_ms": "0",  # It would kill trials for other users' memory on a shared node.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "PYTHONUNBUFFERED": "1",
+}
+_OF_THE_JOB = ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")  # A trial stays on one node.
 
 
-class _Parent(Searcher):
-    """The search itself lives in the parent, where it is saved without pickle."""
-
-    def __init__(self, channel: Connection) -> None:
-        super().__init__(metric="score", mode="max")
-        self._channel = channel
-
-    def suggest(self, trial_id: str) -> Any:
-        self._channel.send("free")
-        answer = self._channel.recv()
-        return (
-            {"wait": None, "end": Searcher.FINISHED}[answer] if isinstance(answer, str) else {"trial": answer}
-        )
-
-    def on_trial_complete(self, *_: Any, **__: Any) -> None:
-        pass
+def log_file(out: Path) -> Path:
+    return out / f"ray-{os.environ.get('NODE_RANK', 0)}.log"
 
 
-class _Outcomes(tune.Callback):
-    def __init__(self, channel: Connection) -> None:
-        self._channel = channel
+@contextmanager
+def ray_process(out: Path, address: str | None, ip: str | None) -> Iterator[Child]:
+    """When the block ends, so has every process that the child started.
 
-    def on_trial_complete(self, trial: Any, **_: Any) -> None:
-        self._channel.send(Outcome(trial.config["trial"], trial.last_result.get("status", "pruned")))
-
-    def on_trial_error(self, trial: Any, **_: Any) -> None:
-        last = {
-            "status": "failed",
-            "cause": "Its process died, perhaps for want of memory.",
-        } | trial.last_result
-        self._channel.send(Outcome(trial.config["trial"], last["status"], last["cause"]))
-
-
-def _connect(experiment: Experiment, channel: Connection, home: str) -> Share:
-    if isinstance(node := experiment.cluster, Node):
-        address = ray.init(
-            "local",
-            num_cpus=node.machine.cpus,
-            num_gpus=node.machine.gpus,
-            object_store_memory=OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            log_to_driver=False,
-            _temp_dir=home,
-            _node_ip_address=node.ip,
-        ).address_info["gcs_address"]
-        channel.send(int(address.rpartition(":")[2]))
-    else:
-        ray.init(node, log_to_driver=False)
-    deadline = time.monotonic() + SECONDS_FOR_NODES
-    while len(alive := [each["Resources"] for each in ray.nodes() if each["Alive"]]) < experiment.nodes:
-        if time.monotonic() > deadline:
-            raise UserError("Not every node could join Ray: see the ray-*.log files in --out.")
-        time.sleep(0.2)
-    machines = [Machine(int(each.get("CPU", 0)), int(each.get("GPU", 0))) for each in alive]
-    return divide(machines, experiment.ranks, experiment.runs_per_device)
-
-
-def _asha(pruning: Pruning) -> ASHAScheduler:
-    """Trials are judged after a tenth of the epochs, and each time that has tripled; a third go on."""
-    scheduler = ASHAScheduler(
-        time_attr="epoch",
-        metric="score",
-        mode="max",
-        grace_period=max(pruning.epochs // 10, 1),
-        max_t=pruning.epochs - 1,
-        reduction_factor=3,
-        stop_last_trials=False,
-    )
-    for number, reports in enumerate(pruning.earlier):
-        trial = SimpleNamespace(trial_id=number)
-        scheduler.on_trial_add(None, trial)
-        for report in reports:
-            scheduler.on_trial_result(None, trial, report)
-    return scheduler
-
-
-def _tune(experiment: Experiment, share: Share, channel: Connection, environment: dict[str, str]) -> None:
-    threads = {"OMP_NUM_THREADS": str(max(int(share.cpus) // experiment.ranks, 1))}
-    tune.Tuner(
-        tune.with_resources(Worker, {"cpu": share.cpus, "gpu": share.gpus}),
-        param_space={"environment": threads | environment, "stop_file": experiment.scratch / "stop"},
-        tune_config=tune.TuneConfig(
-            search_alg=_Parent(channel),
-            scheduler=experiment.pruning and _asha(experiment.pruning),
-            num_samples=-1,
-            max_concurrent_trials=share.at_once,
-            reuse_actors=True,
-            trial_dirname_creator=lambda trial: trial.trial_id,
-        ),
-        run_config=tune.RunConfig(
-            name="tune",
-            storage_path=str(experiment.scratch),
-            callbacks=[_Outcomes(channel)],
-            checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-            verbose=0,
-        ),
-    ).fit()
-
-
-def _lead(experiment: Experiment, channel: Connection, home: str, environment: dict[str, str]) -> None:
-    try:
-        share = _connect(experiment, channel, home)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The parent decides when to stop.
-        channel.send(share)
-        # On the main thread, Tune would take SIGUSR1 as its cue to kill trials that are saving.
-        ThreadPoolExecutor().submit(_tune, experiment, share, channel, environment).result()
-        channel.send(None)
-    except UserError as error:
-        channel.send(error)
-
-
-def _follow(node: Node, home: str) -> None:
-    options = {
-        "address": node.join,
-        "node-ip-address": node.ip,
-        "num-cpus": node.machine.cpus,
-        "num-gpus": node.machine.gpus,
-        "object-store-memory": OBJECT_STORE_BYTES,
-        "temp-dir": home,
-        # Any free ports: another job's Ray may share the node.
-        "min-worker-port": 0,
-        "max-worker-port": 0,
-        "dashboard-agent-listen-port": 0,
-    }
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    subprocess.run([sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block", *flags])
-
-
-def _end(home: str) -> None:
-    started = psutil.Process().children(recursive=True)
-    for process in started:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(psutil.Process().children(), 5)
-    shutil.rmtree(home, ignore_errors=True)
-    os._exit(0)
-
-
-def _end_with_parent(home: str) -> None:
-    os.read(0, 1)  # Nothing is ever written: this returns when the parent lets go, even by `kill -9`.
-    _end(home)
-
-
-def main(channel: Connection) -> None:
-    os.set_inheritable(channel.fileno(), False)
-    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # Ray's daemons inherit this. Slurm signals them all.
-    work, home, environment = channel.recv()
-    watch = threading.Thread(target=_end_with_parent, args=[home])
-    watch.start()
-    try:
-        if isinstance(work, Node):
-            _follow(work, home)
-        else:
-            _lead(work, channel, home, environment)
-    except BaseException:
-        traceback.print_exc()
-    channel.close()
-    watch.join()
-
-
-if __name__ == "__main__":
-    main(Connection(int(sys.argv[1])))
+    `address` is that of a running cluster, and `ip` is where the job's other nodes reach this one. With
+    both, the child adds this node to that cluster. With no `address`, it starts a cluster.
+    """
+    # Not under TMPDIR: Ray's sockets lie in here, and the path of a socket has to be short.
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as home:
+        environment = {name: value for name, value in os.environ.items() if name not in _OF_THE_JOB}
+        node = {}
+        if ip or not address:
+            # Ray asks the metadata services of three clouds about itself, unless HOME holds this file.
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            environment.pop("RAY_AUTH_TOKEN", None)
+            # With this set, every trial would train on the first GPU.
+            environment.pop("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", None)
+            environment |= {
+                "HOME": home,
+                "PYTHONUSERBASE": site.getuserbase(),
+                "RAY_AUTH_MODE": "token",
+                "RAY_AUTH_TOKEN_PATH": str(out / SCRATCH / "token"),
+                # Despite its name, 0 keeps Ray on loopback, with no look-up of a route to the internet.
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1" if ip else "0",
+            }
+            machine = this_machine()
+            node = {
+                "num_cpus": machine.cpus,
+                "num_gpus": machine.gpus,
+                "object_store_memory": OBJECT_STORE_BYTES,
+                "_temp_dir": home,
+                "_node_ip_address": ip,
+            }
+        with log_file(out).open("w") as log:
+            options = {"stdout": log, "stderr": log, "start_new_session": True}
+            child = Child("embryo_dist.tune.driver", environment | _SWITCHES, **options)
+        try:
+            child.send((home, address, node))
+            yield child
+        finally:
+            child.end(seconds=60)
+    log_file(out).unlink()

@@ -1,9 +1,9 @@
-"""How a sweep and a study both begin: the nodes meet, mistakes are refused, and the folder is claimed."""
+"""How a sweep and a study both start: the nodes meet, mistakes are refused, and the folder is claimed."""
 
-import dataclasses
 import importlib.util
 import socket
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,10 +16,10 @@ from embryo_dist.errors import UserError
 from embryo_dist.outputs import Output, claimed
 from embryo_dist.runs import Run
 from embryo_dist.terminal import say
-from embryo_dist.training.plan import Plan, plan
+from embryo_dist.training.plan import Plan, check_unchanged, plan
 from embryo_dist.tune import nodes
-from embryo_dist.tune.private_ray import this_machine
-from embryo_dist.tune.trial import divide
+from embryo_dist.tune.devices import divide, this_machine
+from embryo_dist.tune.pool import Pool
 
 Options = TypeVar("Options", bound=ManyRuns)
 
@@ -28,7 +28,7 @@ def run_on_head(
     config: Options,
     output: Output,
     check: Callable[[Options], list[Plan]],
-    work: Callable[[Options, list[Plan], list[socket.socket]], pd.DataFrame],
+    work: Callable[[Options, Pool], pd.DataFrame],
 ) -> pd.DataFrame:
     """The first node does the `work`, once `check` has passed. The others lend it their devices."""
     if not on_main_node():
@@ -37,11 +37,11 @@ def run_on_head(
     with nodes.followers() as followers:
         check_extra()
         _check_devices(config)
-        plans = check(config)
-        for note in notes_of(plans):
+        pool = Pool(config, check(config), followers)
+        for note in pool.notes:
             say(note)
         with claimed(output, config.out):
-            return work(config, plans, followers)
+            return work(config, pool)
 
 
 def check_extra() -> None:
@@ -54,23 +54,18 @@ def keeping_positive(config: TrainConfig, siblings: Path) -> TrainConfig:
     for file in () if config.positive else siblings.glob("*/config.yaml"):
         stored = Run(file.parent).config()
         if not config.task or config.task.lower() == stored.task:
-            return dataclasses.replace(config, positive=stored.positive)
+            return replace(config, positive=stored.positive)
     return config
 
 
-def notes_of(plans: list[Plan]) -> list[str]:
-    """Who is left out as already seen, and what could not be checked."""
-    return list(dict.fromkeys(note for job in plans for note in job.notes))
+def check_resumable(config: TrainConfig) -> None:
+    """Refuse a run that was started with other options.
 
-
-def check_begun(config: TrainConfig) -> None:
-    """Refuse a run that was begun with other options.
-
-    `train` would keep its stored batch, rate and patience, but the runs yet to begin would not share them.
+    It is planned as a new run: `train` would keep its stored defaults, but new runs would not share them.
     """
     if Run(config.out).config_file.exists():
-        afresh = plan(dataclasses.replace(config, out=config.out / "unused"), ranks=config.devices).config
-        plan(dataclasses.replace(afresh, out=config.out), ranks=config.devices)
+        job = plan(replace(config, out=config.out / "unused"), ranks=config.devices)
+        check_unchanged(replace(job, config=replace(job.config, out=config.out)))
 
 
 def _check_devices(config: ManyRuns) -> None:

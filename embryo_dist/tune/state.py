@@ -1,4 +1,7 @@
-"""sweep.json: which trials a sweep has begun and how each ended. Their scores are in their run folders."""
+"""sweep.json: what a sweep searches, which trials it has started, and how each ended.
+
+The trials' options and scores are in their run folders.
+"""
 
 import dataclasses
 import json
@@ -7,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from embryo_dist.config.schema import flag, to_values
-from embryo_dist.config.tune import RECIPE, SweepConfig
+from embryo_dist.config.schema import to_values
+from embryo_dist.config.tune import Search, SweepConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
 from embryo_dist.runs import Run
+
+FORMAT = 2
 
 
 @dataclass
@@ -29,46 +34,71 @@ class Entry:
 @dataclass
 class SweepState:
     folder: Path
-    settings: dict[str, Any]
+    settings: Search
+    shards: str
+    """Their fingerprint."""
     group: str
     """Random, because the folder's name may identify someone and this goes to W&B."""
+    defaults: dict[str, Any]
+    """Defaults of the release that started the sweep, which its later trials keep."""
     entries: list[Entry]
 
     @classmethod
-    def open(cls, config: SweepConfig, fingerprint: str) -> Self:
-        """The ledger in `config.out`, or a new one. It is refused if it is of a different sweep.
+    def open(cls, config: SweepConfig, shards: str) -> Self:
+        """The state in `config.out`, or a new one. It is refused if it is of a different search."""
+        settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(Search)}
+        settings["space"] = json.loads(json.dumps(config.axes, default=to_values))
+        if not (config.out / "sweep.json").exists():
+            return cls(config.out, Search(**settings), shards, f"sweep-{secrets.token_hex(4)}", {}, [])
+        state = cls.read(config.out)
+        changed = [name for name, value in settings.items() if getattr(state.settings, name) != value]
+        if changed or state.shards != shards:
+            what = f"another `{changed[0]}`" if changed else "other shards"
+            raise UserError(
+                f"{config.out} holds a sweep with {what}: repeat its options, or choose another --out."
+            )
+        return state
 
-        The batch, and the defaults that follow it, are checked against the trials themselves.
-        """
-        recipe = to_values(config.training({}))
-        settings = {
-            **{flag(name): recipe[name] for name in RECIPE if name not in ("batch_size", "lr", "patience")},
-            "--search": config.search,
-            "--prune": config.prune,
-            "space": json.loads(json.dumps(config.axes, default=to_values)),
-            "set of shards": fingerprint,
-        }
-        file = config.out / "sweep.json"
-        if not file.exists():
-            return cls(config.out, settings, f"sweep-{secrets.token_hex(4)}", [])
-        saved = json.loads(file.read_text())
-        for name, value in settings.items():
-            if saved["settings"].get(name) != value:
-                raise UserError(
-                    f"{config.out} holds a sweep with another {name}: "
-                    "repeat its options, or choose another --out."
-                )
-        return cls(config.out, settings, saved["group"], [Entry(**entry) for entry in saved["trials"]])
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        file = folder / "sweep.json"
+        try:
+            saved = json.loads(file.read_text())
+            if saved.get("format", 1) > FORMAT:
+                raise UserError(f"{file} is a sweep of format {saved['format']}: upgrade embryo-dist.")
+            saved = saved if "format" in saved else _from_format_1(saved, folder)
+            settings, entries = Search(**saved["settings"]), [Entry(**entry) for entry in saved["trials"]]
+            return cls(folder, settings, saved["shards"], saved["group"], saved["defaults"], entries)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{file} is damaged: restore it, or choose another --out.") from None
 
     @property
     def ended(self) -> list[int]:
         return [number for number, entry in enumerate(self.entries, 1) if entry.ended]
 
     def save(self) -> None:
-        trials = [dataclasses.asdict(entry) for entry in self.entries]
-        saved = {"settings": self.settings, "group": self.group, "trials": trials}
+        saved = {
+            "format": FORMAT,
+            "settings": to_values(self.settings),
+            "shards": self.shards,
+            "group": self.group,
+            "defaults": self.defaults,
+            "trials": [dataclasses.asdict(entry) for entry in self.entries],
+        }
         write_text(self.folder / "sweep.json", json.dumps(saved, indent=1) + "\n")
 
     def run(self, number: int) -> Run:
         """Trials count from 1."""
         return Run(self.folder / "trials" / f"{number:03}")
+
+
+def _from_format_1(saved: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """As 0.2.0 and 0.3.0 wrote it. Only 0.2.0 has `--patience`: its defaults did not follow the batch."""
+    old, defaults = saved["settings"], {}
+    if "--patience" in old:
+        defaults["patience"] = old["--patience"]
+        first = next(folder.glob("trials/*/config.yaml"), None)
+        if first and not {"lr", "backbone", "pretrained", "init"} & set(old["space"]):  # One rate for all.
+            defaults["lr"] = Run(first.parent).config().lr
+    settings = {"space": old["space"], "search": old["--search"], "prune": old["--prune"]}
+    return saved | {"settings": settings, "shards": old["set of shards"], "defaults": defaults}

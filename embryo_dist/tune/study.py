@@ -1,9 +1,6 @@
 """`study`: a declared set of runs, some starting from others, each repeated over seeds."""
 
 import hashlib
-import socket
-from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,19 +9,16 @@ import pandas as pd
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.config.tune import StudyConfig
 from embryo_dist.errors import UserError
-from embryo_dist.files import write_text
 from embryo_dist.outputs import STUDY, check_output
 from embryo_dist.runs import Run
 from embryo_dist.tables import write_table
-from embryo_dist.terminal import Progress, counted, say
+from embryo_dist.terminal import counted, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.tune.pages.study_page import write_tables
-from embryo_dist.tune.pool import run_trials, views_a_compilation
-from embryo_dist.tune.start import check_begun, keeping_positive, notes_of, run_on_head
+from embryo_dist.tune.pool import Pool
+from embryo_dist.tune.start import check_resumable, keeping_positive, run_on_head
+from embryo_dist.tune.train_all import train_all
 from embryo_dist.tune.trial import Trial
-
-ENCODER_TRAINED = "encoder.done"
-"""In the folder of a run that only validation tables use, and that therefore has no results.json."""
 
 
 def study(config: StudyConfig) -> pd.DataFrame:
@@ -41,15 +35,15 @@ def check_study(config: StudyConfig) -> list[Plan]:
         for name, sample in zip(config.kept, config.samples(), strict=True)
     ]
     for trial in _distinct(trials):
-        check_begun(trial.config)
+        check_resumable(trial.config)
     return plans
 
 
-def _study(config: StudyConfig, plans: list[Plan], followers: list[socket.socket]) -> pd.DataFrame:
+def _study(config: StudyConfig, pool: Pool) -> pd.DataFrame:
     if config.left_out:
         say(f"left out, because they contradict an option that you gave: {', '.join(config.left_out)}")
     trials = _trials(config)
-    return _conclude(config, trials, _train(config, _distinct(trials), plans, followers), notes_of(plans))
+    return _finalize(config, trials, train_all(pool, _distinct(trials)), pool.notes)
 
 
 def _planned(config: StudyConfig, name: str, sample: TrainConfig) -> Plan:
@@ -98,7 +92,7 @@ def _trials(config: StudyConfig) -> dict[tuple[str, int], Trial]:
             )
             options = keeping_positive(options, options.out.parent)
             title = f"{first_named[name]} (seed {seed})"
-            trials[name, seed] = Trial(title, options, finish=first_named[name] in finished)
+            trials[name, seed] = Trial(title, options, encoder_only=first_named[name] not in finished)
     return trials
 
 
@@ -106,70 +100,21 @@ def _distinct(trials: dict[tuple[str, int], Trial]) -> list[Trial]:
     return list({trial.title: trial for trial in trials.values()}.values())
 
 
-def _done(trial: Trial) -> bool:
-    folder = trial.config.out
-    return Run(folder).results_file.exists() or (not trial.finish and (folder / ENCODER_TRAINED).exists())
-
-
-def _train(
-    config: StudyConfig, trials: list[Trial], plans: list[Plan], followers: list[socket.socket]
-) -> dict[Path, str]:
-    """Returns why each run that failed did, by its folder."""
-    waiting = [trial for trial in trials if not _done(trial)]
-    unfinished = {trial.config.out for trial in waiting}
-    causes: dict[Path, str] = {}
-    if not waiting:
-        say(f"all {len(trials)} runs are already done")
-        return causes
-    done = len(trials) - len(waiting)
-    say(f"resuming: {done} of {len(trials)} runs are done" if done else counted(len(trials), "run"))
-
-    def ready() -> Iterator[Trial | None]:
-        while waiting:
-            trial = next((trial for trial in waiting if trial.config.init not in unfinished), None)
-            if trial:
-                waiting.remove(trial)
-                if trial.config.init in causes:
-                    causes[trial.config.out] = "The run that it starts from failed."
-                    unfinished.remove(trial.config.out)
-                    continue
-                say(f"{trial.title} starts")
-            yield trial
-
-    with (
-        closing(run_trials(config, followers, ready(), views_a_compilation(plans, len(waiting)))) as outcomes,
-        Progress("runs ended", len(trials), done) as progress,
-    ):
-        for outcome in outcomes:
-            folder = outcome.trial.config.out
-            unfinished.remove(folder)
-            if outcome.status == "failed":
-                causes[folder] = outcome.cause
-            elif not outcome.trial.finish:
-                write_text(folder / ENCODER_TRAINED, "")
-                # The last checkpoint is the kept encoder alone, from which a later table can finish the run.
-                for superseded in sorted(Run(folder).checkpoints.glob("*"))[:-1]:
-                    superseded.unlink()
-            say(f"{outcome.trial.title} {outcome.status}{outcome.cause and ': '}{outcome.cause}")
-            progress.advance()
-    return causes
-
-
-def _conclude(
+def _finalize(
     config: StudyConfig, trials: dict[tuple[str, int], Trial], causes: dict[Path, str], notes: list[str]
 ) -> pd.DataFrame:
     listing = pd.DataFrame([
         {
             "run": name,
             "seed": seed,
-            "status": "finished" if _done(trial) else "failed",
+            "status": "finished" if trial.done else "failed",
             "cause": causes.get(trial.config.out, ""),
             "folder": str(trial.config.out.relative_to(config.out)),
         }
         for (name, seed), trial in trials.items()
     ])  # fmt: skip
     write_table(listing, config.out / "runs.csv")
-    runs = {key: Run(trial.config.out) for key, trial in trials.items() if _done(trial)}
+    runs = {key: Run(trial.config.out) for key, trial in trials.items() if trial.done}
     tables = write_tables(config, runs, listing[listing["status"] == "failed"], notes)
     say(f"wrote tables.csv, runs.csv and report.html in {config.out}")
     if causes:

@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-import socket
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -15,15 +14,14 @@ from embryo_dist.config.tune import RECIPE, Range, SweepConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
 from embryo_dist.outputs import SWEEP, check_output
-from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
 from embryo_dist.terminal import Progress, counted, say
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.training.train import best_score
 from embryo_dist.tune.pages.formatting import shown
 from embryo_dist.tune.pages.sweep_page import write_sweep_page
-from embryo_dist.tune.pool import run_trials, views_a_compilation
-from embryo_dist.tune.start import check_begun, keeping_positive, notes_of, run_on_head
+from embryo_dist.tune.pool import Pool, run_trials
+from embryo_dist.tune.start import check_resumable, keeping_positive, run_on_head
 from embryo_dist.tune.state import Entry, SweepState
 from embryo_dist.tune.trial import Pruning, Trial
 from embryo_dist.tune.validation import reports, validations
@@ -41,35 +39,35 @@ def check_sweep(config: SweepConfig) -> list[Plan]:
     check_output(SWEEP, config.out, [config.data])
     samples = [keeping_positive(sample, config.out / "trials") for sample in config.samples()]
     plans = [_rankable(plan(sample, ranks=sample.devices)) for sample in samples]
-    ledger = SweepState.open(config, plans[0].shards.fingerprint)
-    one_of_each_batch = {
-        entry.values.get("batch_size"): number
-        for number, entry in enumerate(ledger.entries, 1)
-        if ledger.run(number).config_file.exists()
+    state = SweepState.open(config, plans[0].shards.fingerprint)
+    # Trials that differ only in real numbers have the same defaults, so one stands for them all.
+    one_of_each = {
+        repr([value for value in entry.values.values() if not isinstance(value, float)]): number
+        for number, entry in enumerate(state.entries, 1)
+        if state.run(number).config_file.exists()
     }
-    for number in one_of_each_batch.values():
-        check_begun(_training(config, ledger, number))
+    for number in one_of_each.values():
+        check_resumable(_training(config, state, number))
     return plans
 
 
-def _sweep(config: SweepConfig, plans: list[Plan], followers: list[socket.socket]) -> pd.DataFrame:
-    shards = open_shards(config.data)
-    ledger = SweepState.open(config, shards.fingerprint)
-    _search(config, ledger, followers, plans)
-    _drop_checkpoints(ledger)  # A pruned trial's ranks train on for a moment, and may have saved again.
-    return _conclude(config, ledger, shards, notes_of(plans))
+def _sweep(config: SweepConfig, pool: Pool) -> pd.DataFrame:
+    state = SweepState.open(config, pool.plans[0].shards.fingerprint)
+    _search(config, state, pool)
+    _drop_checkpoints(state)  # A pruned trial's ranks train on for a moment, and may have saved again.
+    return _finalize(config, state, pool)
 
 
-def _training(config: SweepConfig, ledger: SweepState, number: int) -> TrainConfig:
-    values, group = ledger.entries[number - 1].values, config.wandb_group or ledger.group
-    options = config.training({"wandb_group": group, **values, "out": ledger.run(number).folder})
+def _training(config: SweepConfig, state: SweepState, number: int) -> TrainConfig:
+    values = state.defaults | {"wandb_group": state.group} | config.fixed | state.entries[number - 1].values
+    options = config.training(values | {"out": state.run(number).folder})
     return keeping_positive(options, options.out.parent)
 
 
-def _drop_checkpoints(ledger: SweepState) -> None:
+def _drop_checkpoints(state: SweepState) -> None:
     """Those of the trials that have ended: extending the sweep needs only their scores."""
-    for number in ledger.ended:
-        shutil.rmtree(ledger.run(number).checkpoints, ignore_errors=True)
+    for number in state.ended:
+        shutil.rmtree(state.run(number).checkpoints, ignore_errors=True)
 
 
 def _rankable(job: Plan) -> Plan:
@@ -81,46 +79,43 @@ def _rankable(job: Plan) -> Plan:
     return job
 
 
-def _search(
-    config: SweepConfig, ledger: SweepState, followers: list[socket.socket], plans: list[Plan]
-) -> None:
-    ended = ledger.ended
-    total = max(config.count, len(ledger.entries))
+def _search(config: SweepConfig, state: SweepState, pool: Pool) -> None:
+    ended = state.ended
+    total = max(config.count, len(state.entries))
     if len(ended) == total:
         say("this sweep is already done" + (": raise --trials to extend it" if total < config.size else ""))
         return
     _announce(config, total)
-    if ledger.entries:
+    if state.entries:
         say(f"resuming: {len(ended)} of {total} trials are done")
-    earlier = [list(reports(ledger.run(number))) for number in ended]
-    epochs = max(each.epochs for each in plans)
+    earlier = [list(reports(state.run(number))) for number in ended]
+    epochs = max(each.epochs for each in pool.plans)
     pruning = Pruning(epochs, earlier) if config.prune and epochs > 1 else None
-    views = views_a_compilation(plans, (total - len(ended)) / (3 if pruning else 1))
-    scores = {number: best_score(ledger.run(number)) for number in ended}
+    scores = {number: best_score(state.run(number)) for number in ended}
 
     def trials() -> Iterator[Trial]:
         from embryo_dist.tune.search import propose  # It needs the `tune` extra.
 
         for number in range(1, total + 1):
-            if number > len(ledger.entries):
-                tried = [(entry.values, scores.get(each)) for each, entry in enumerate(ledger.entries, 1)]
-                ledger.entries.append(Entry(propose(config, tried)))
-                ledger.save()
-            if not (entry := ledger.entries[number - 1]).ended:
-                trial = Trial(f"trial {number}/{total}", _training(config, ledger, number))
+            if number > len(state.entries):
+                tried = [(entry.values, scores.get(each)) for each, entry in enumerate(state.entries, 1)]
+                state.entries.append(Entry(propose(config, tried)))
+                state.save()
+            if not (entry := state.entries[number - 1]).ended:
+                trial = Trial(f"trial {number}/{total}", _training(config, state, number), encoder_only=True)
                 say(f"{trial.title} starts: {_described(entry.values)}")
                 yield trial
 
     with (
-        closing(run_trials(config, followers, trials(), views, pruning)) as outcomes,
+        closing(run_trials(pool, trials(), total - len(ended), pruning)) as outcomes,
         Progress("trials ended", total, len(ended)) as progress,
     ):
         for outcome in outcomes:
             number = int(outcome.trial.config.out.name)
-            entry, run = ledger.entries[number - 1], ledger.run(number)
+            entry, run = state.entries[number - 1], state.run(number)
             entry.status, entry.cause = outcome.status, outcome.cause
-            ledger.save()
-            _drop_checkpoints(ledger)
+            state.save()
+            _drop_checkpoints(state)
             if entry.ended:
                 scores[number] = best_score(run)
                 reached = f"epoch {validations(run)[-1]['epoch']}: validation AUC {scores[number] or 0:.3f}"
@@ -149,21 +144,21 @@ def _described(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} {shown(value)}" for name, value in values.items())
 
 
-def _conclude(config: SweepConfig, ledger: SweepState, shards: Shards, notes: list[str]) -> pd.DataFrame:
+def _finalize(config: SweepConfig, state: SweepState, pool: Pool) -> pd.DataFrame:
     rows, options = [], {}
-    for number, entry in enumerate(ledger.entries, 1):
-        run = ledger.run(number)
+    for number, entry in enumerate(state.entries, 1):
+        run = state.run(number)
         # As trained, where that is known: a batch larger than the training split is cut down to it.
         options[number] = to_values(
             run.config() if run.config_file.exists() else config.training(entry.values)
         )
-        lines = validations(run)
+        history = validations(run)
         rows.append({
             "trial": number,
             **{name: options[number][name] for name in (*ALWAYS_LISTED, *config.axes)},
             "score": best_score(run) if entry.ended else None,
             "status": entry.status,
-            "epochs_run": lines[-1]["epoch"] if lines else 0,
+            "epochs_run": history[-1]["epoch"] if history else 0,
             "cause": entry.cause,
             "run": str(run.folder.relative_to(config.out)),
         })  # fmt: skip
@@ -177,10 +172,10 @@ def _conclude(config: SweepConfig, ledger: SweepState, shards: Shards, notes: li
         )
 
     winner = int(table["trial"][0])
-    values, recipe = ledger.entries[winner - 1].values, {name: options[winner][name] for name in RECIPE}
+    values, recipe = state.entries[winner - 1].values, {name: options[winner][name] for name in RECIPE}
     best = config.training({"devices": config.devices, **values, **recipe, "out": config.out / "best"})
     write_text(config.out / "best.yaml", to_yaml(best))
-    verdict = write_sweep_page(config, ledger, table, options, shards, notes)
+    verdict = write_sweep_page(config, state, table, options, pool.plans[0].shards, pool.notes)
     say(f"best: trial {winner} ({_described(values)}), validation AUC {table['score'][0]:.3f}")
     say(verdict)
     if failed := sum(table["status"] == "failed"):

@@ -24,22 +24,9 @@ class Worker(tune.Trainable):
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         threading.Thread(target=_relay_stop, args=[config["stop_file"]], daemon=True).start()
         self._reports = _reports(config["trial"])
-        self._failure = ""
 
     def step(self) -> dict[str, Any]:
-        if self._failure:
-            raise RuntimeError(self._failure)  # Tune then drops this process, whose GPU may be in any state.
-        try:
-            return next(self._reports, {"done": True, "status": "finished"})
-        except UserError as error:
-            self._failure = str(error)
-            print(self._failure)
-            status = "interrupted" if isinstance(error, Interrupted) else "failed"
-        except Exception as error:
-            traceback.print_exc()
-            self._failure = f"{type(error).__name__}: {str(error).strip().rpartition(os.linesep)[2]}"
-            status = "failed"
-        return {"status": status, "cause": self._failure}
+        return next(self._reports, {"done": True, "status": "finished"})
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
@@ -59,20 +46,33 @@ def _relay_stop(stop_file: Path) -> None:
 
 
 def _reports(trial: Trial) -> Generator[dict[str, Any], None, None]:
-    run = Run(trial.config.out)
-    run.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield from _train(trial)
+    except Exception as error:
+        mistake = isinstance(error, UserError)
+        print(error if mistake else traceback.format_exc())
+        cause = (
+            str(error)
+            if mistake
+            else f"{type(error).__name__}: {str(error).strip().rpartition(os.linesep)[2]}"
+        )
+        yield {"status": "interrupted" if isinstance(error, Interrupted) else "failed", "cause": cause}
+        raise RuntimeError(cause) from None  # Tune then drops this process, whose GPU may be in any state.
+
+
+def _train(trial: Trial) -> Generator[dict[str, Any], None, None]:
+    trial.config.out.mkdir(parents=True, exist_ok=True)
     with trial.log_file.open("a") as log:
-        for stream in (sys.stdout, sys.stderr):
+        for descriptor, stream in enumerate((sys.stdout, sys.stderr), 1):
             stream.flush()
-        for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
     if gpus := os.environ.get("CUDA_VISIBLE_DEVICES"):
         print(f"on GPU {gpus} of this node")
     from embryo_dist.training.train import epochs, train
     from embryo_dist.tune.validation import reports
 
-    if trial.finish:
-        train(trial.config)
+    if trial.encoder_only:
+        with closing(epochs(trial.config)) as metrics:
+            yield from reports(Run(trial.config.out), metrics)
     else:
-        with closing(epochs(trial.config)) as lines:
-            yield from reports(run, lines)
+        train(trial.config)

@@ -8,7 +8,7 @@ import torch
 from embryo_dist import DoctorConfig, UserError, doctor, train
 from embryo_dist.distributed import gpus, world
 from embryo_dist.distributed.launch import count_devices
-from embryo_dist.tune.private_ray import this_machine
+from embryo_dist.tune.devices import this_machine
 from tests.training.stepping import tiny
 
 

@@ -9,7 +9,7 @@ from embryo_dist.runs import Run
 from embryo_dist.training.defaults import with_defaults
 from embryo_dist.training.plan import plan
 from embryo_dist.training.train import epochs
-from embryo_dist.tune.start import check_begun
+from embryo_dist.tune.start import check_resumable
 from tests.training.stepping import tiny
 
 
@@ -46,6 +46,6 @@ def test_a_stored_run_keeps_its_values_and_a_stored_sweep_is_not_mixed(blob_shar
     again = replace(stored, batch_size=None, lr=None, patience=None)
     assert plan(again, ranks=2).config == Run(stored.out).config()
 
-    check_begun(stored)
+    check_resumable(stored)
     with pytest.raises(UserError, match="--patience 30, not 200"):
-        check_begun(replace(stored, patience=None))
+        check_resumable(replace(stored, patience=None))

@@ -11,8 +11,8 @@ from embryo_dist import StudyConfig, SweepConfig, UserError
 from embryo_dist.config.commands import parse
 from embryo_dist.config.schema import read_yaml, to_values
 from embryo_dist.training.plan import plan
+from embryo_dist.tune.devices import Machine, Share, divide
 from embryo_dist.tune.search import propose
-from embryo_dist.tune.trial import Machine, Share, divide
 
 SHIPPED = Path(__file__).parents[2] / "tune"
 PLACES = {"data": "shards", "out": "out"}

@@ -107,14 +107,14 @@ def test_a_study_trains_in_order_tabulates_and_skips_what_is_done(
         check_study(StudyConfig(**PLAN | {"seeds": 3}, data=shards, out=tmp_path, devices=2))
 
 
-def one_by_one(config, followers, trials, views):
+def one_by_one(pool, trials, count):
     for trial in trials:
-        train(trial.config) if trial.finish else list(epochs(trial.config))
+        list(epochs(trial.config)) if trial.encoder_only else train(trial.config)
         yield Outcome(trial, "finished")
 
 
 def test_folds_validate_every_patient_and_none_that_an_ancestor_trained_on(tmp_path, monkeypatch):
-    monkeypatch.setattr("embryo_dist.tune.study.run_trials", one_by_one)
+    monkeypatch.setattr("embryo_dist.tune.train_all.run_trials", one_by_one)
     random, number = np.random.default_rng(0), np.arange(48)
     samples = pd.DataFrame({
         "embryo": [f"e{n}" for n in number],
@@ -135,11 +135,13 @@ def test_folds_validate_every_patient_and_none_that_an_ancestor_trained_on(tmp_p
         seen = pd.read_csv(tmp_path / f"out/runs/base/seed-{seed}/patients.csv").query("split == 'train'")
         assert not set(seen["patient"]) & set(validated["patient"])
     row = tables.set_index(["run", "metric"]).loc["transfer", "auc"]
-    assert row["seeds"] == 2 and -1 <= row["low"] <= row["difference"] <= row["high"] <= 1
+    assert row["seeds"] == 2 and row["low"] <= row["difference"] <= row["high"]
+    aucs = [roc_auc_score(fold["label"] == "good", fold["score"]) for fold in folds]
+    assert row["mean"] == pytest.approx(np.mean(aucs))
 
 
 def test_a_study_says_what_it_cannot_check_and_keeps_its_positive_class(tmp_path, monkeypatch):
-    monkeypatch.setattr("embryo_dist.tune.study.run_trials", one_by_one)
+    monkeypatch.setattr("embryo_dist.tune.train_all.run_trials", one_by_one)
     shards = packing.blobs(tmp_path / "shards", (8, 4, 4), size=16, classes=("a", "c"))
     model = shutil.copy(finish(shards, tmp_path / "elsewhere").model_file, tmp_path / "shared.safetensors")
     tables = {"Only": {"by": ["init"], "runs": ["only"], "split": "test"}}

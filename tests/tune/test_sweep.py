@@ -20,10 +20,10 @@ from embryo_dist import SubmitConfig, SweepConfig, UserError, submit, sweep
 from embryo_dist.cli import main
 from embryo_dist.cluster import slurm
 from embryo_dist.runs import Run
-from embryo_dist.training.train import epochs
-from embryo_dist.tune import pool, start
+from embryo_dist.training.train import best_score, epochs
+from embryo_dist.tune import ray_process, start
+from embryo_dist.tune.devices import Machine
 from embryo_dist.tune.sweep import check_sweep
-from embryo_dist.tune.trial import Machine
 from embryo_dist.tune.validation import validations
 from tests import packing
 from tests.browser import Page, open_page
@@ -118,9 +118,9 @@ def test_a_default_sweep_stays_on_the_machine_and_its_best_trains(family, tmp_pa
     (home / "shards").rename(home / "moved")
     again = {"data": "moved", "out": "out", "backbone": "cbr-tiny", "trials": 3}
     assert sweep(SweepConfig(**again, epochs=2))["trial"].tolist() == table["trial"].tolist()
-    with pytest.raises(UserError, match="another --epochs"):
+    with pytest.raises(UserError, match="--epochs 2, not 3"):
         sweep(SweepConfig(**again, epochs=3))
-    with pytest.raises(UserError, match="another --epochs"):
+    with pytest.raises(UserError, match="--epochs 2, not 3"):
         submit(SubmitConfig(command=[*command, "--data", "moved", "--epochs", "3"], dry_run=True))
     # More ranks would give later trials a larger batch than these had.
     with pytest.raises(UserError, match="--batch-size 16, not 32"):
@@ -129,7 +129,9 @@ def test_a_default_sweep_stays_on_the_machine_and_its_best_trains(family, tmp_pa
 
     assert main(["train", "--config", "out/best.yaml", "--wandb", "disabled"]) == 0
     assert learning(runs[0]) == learning(Run(out / "best"))[: len(learning(runs[0]))]
-    assert Run(out / "best").results()["test"]["auc"] is not None
+    best = Run(out / "best").config()
+    assert (best.temperature, best.head) == (table["temperature"][0], table["head"][0])
+    assert Run(out / "best").results()["test"]["embryos"] == 24
 
     monkeypatch.delenv("TMPDIR")  # Chromium cannot cope with so long a one.
     page = open_page(out / "report.html")
@@ -253,7 +255,7 @@ def test_trials_get_their_share_of_the_jobs_gpus(family, blob_shards, tmp_path, 
     """No machine has these GPUs, so Ray deals them out and the trials then train on the CPU."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "105,107")
     monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1")
-    for module in (pool, start):
+    for module in (ray_process, start):
         monkeypatch.setattr(module, "this_machine", lambda: Machine(cpus=2, gpus=2))
     space = {"seed": list(range(len(wanted)))}
     table = sweep(SweepConfig(**TINY, **sharing, data=blob_shards, out=tmp_path, space=space, epochs=1))
@@ -304,4 +306,4 @@ def test_a_sweep_runs_on_two_slurm_nodes_and_survives_a_requeue(family, blob_sha
     assert all("resuming from step" in log.read_text() for log in out.glob("trials/*/log.txt"))
     assert not list(out.glob("*ray*"))
     assert main(["train", "--config", str(out / "best.yaml"), "--out", "run"]) == 0
-    assert Run(tmp_path / "run").results()["val"]["auc"] is not None
+    assert best_score(Run(tmp_path / "run")) == pytest.approx(pd.read_csv(out / "trials.csv")["score"][0])
