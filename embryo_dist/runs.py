@@ -72,7 +72,8 @@ class Run:
         return TrainConfig(**read_yaml(self.config_file))
 
     def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.metrics_file.read_text().splitlines()]
+        *whole, _being_written = self.metrics_file.read_text().split("\n")
+        return [json.loads(line) for line in whole]
 
     def results(self) -> dict[str, Any]:
         results: dict[str, Any] = json.loads(self.results_file.read_text())

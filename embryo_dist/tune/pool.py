@@ -47,7 +47,10 @@ class Pool:
 def run_trials(
     pool: Pool, trials: Iterator[Trial | None], count: int, pruning: Pruning | None = None
 ) -> Generator[Outcome, None, None]:
-    """Take one of `count` trials whenever a device is free. None means that the next waits for an outcome."""
+    """Take one of `count` trials whenever a device is free. None means that the next waits for an outcome.
+
+    Yields how each ended, and now and then that it is still running.
+    """
     options, scratch = pool.options, pool.options.out / SCRATCH
     followers = [] if options.ray_address else pool.followers
     ip = address_for_ray(followers[0].getsockname()) if followers else None
@@ -128,6 +131,7 @@ def _supervise(
             for each in running.values():
                 log = each.log_file.read_text(errors="replace") if each.log_file.exists() else ""
                 say(f"{each.title}: {(log or 'starting').splitlines()[-1]}")
+                yield Outcome(each, "running")
         match ray.recv() if ray.poll(0.2) else "":
             case "free":  # The answers are those of Tune's `Searcher.suggest`.
                 answer = "FINISHED" if stop.is_set() else next(trials, "FINISHED")

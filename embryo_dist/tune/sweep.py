@@ -27,6 +27,7 @@ from embryo_dist.tune.trial import Pruning, Trial
 from embryo_dist.tune.validation import reports, validations
 
 ALWAYS_LISTED = ("temperature", "head", "unfreeze")
+Row = dict[str, Any]
 
 
 def sweep(config: SweepConfig) -> pd.DataFrame:
@@ -91,20 +92,26 @@ def _search(config: SweepConfig, state: SweepState, pool: Pool) -> None:
     earlier = [list(reports(state.run(number))) for number in ended]
     epochs = max(each.epochs for each in pool.plans)
     pruning = Pruning(epochs, earlier) if config.prune and epochs > 1 else None
-    scores = {number: best_score(state.run(number)) for number in ended}
+    rows = _rows(config, state)
+
+    def record(number: int, status: str, cause: str = "") -> None:
+        entry = state.entries[number - 1]
+        entry.status, entry.cause = status, cause
+        state.save()
+        rows[number] = _row(config, state, number)
+        _write_trials(config, rows)
 
     def trials() -> Iterator[Trial]:
         from embryo_dist.tune.search import propose  # It needs the `tune` extra.
 
         for number in range(1, total + 1):
             if number > len(state.entries):
-                tried = [(entry.values, scores.get(each)) for each, entry in enumerate(state.entries, 1)]
+                tried = [(entry.values, rows[each]["score"]) for each, entry in enumerate(state.entries, 1)]
                 state.entries.append(Entry(propose(config, tried)))
-                state.save()
             if not (entry := state.entries[number - 1]).ended:
-                trial = Trial(f"trial {number}/{total}", _training(config, state, number), encoder_only=True)
-                say(f"{trial.title} starts: {_described(entry.values)}")
-                yield trial
+                record(number, "running")
+                say(f"trial {number}/{total} starts: {_described(entry.values)}")
+                yield Trial(f"trial {number}/{total}", _training(config, state, number), encoder_only=True)
 
     with (
         closing(run_trials(pool, trials(), total - len(ended), pruning)) as outcomes,
@@ -112,16 +119,17 @@ def _search(config: SweepConfig, state: SweepState, pool: Pool) -> None:
     ):
         for outcome in outcomes:
             number = int(outcome.trial.config.out.name)
-            entry, run = state.entries[number - 1], state.run(number)
-            entry.status, entry.cause = outcome.status, outcome.cause
-            state.save()
+            record(number, outcome.status, outcome.cause)
+            if outcome.status == "running":
+                continue
             _drop_checkpoints(state)
-            if entry.ended:
-                scores[number] = best_score(run)
-                reached = f"epoch {validations(run)[-1]['epoch']}: validation AUC {scores[number] or 0:.3f}"
-                say(f"{outcome.trial.title} {entry.status} at {reached}")
+            if outcome.status == "failed":
+                say(f"{outcome.trial.title} failed: {outcome.cause}")
             else:
-                say(f"{outcome.trial.title} failed: {entry.cause}")
+                reached = (
+                    f"epoch {rows[number]['epochs_run']}: validation AUC {rows[number]['score'] or 0:.3f}"
+                )
+                say(f"{outcome.trial.title} {outcome.status} at {reached}")
             progress.advance()
 
 
@@ -144,38 +152,48 @@ def _described(values: dict[str, Any]) -> str:
     return ", ".join(f"{name} {shown(value)}" for name, value in values.items())
 
 
-def _finalize(config: SweepConfig, state: SweepState, pool: Pool) -> pd.DataFrame:
-    rows, options = [], {}
-    for number, entry in enumerate(state.entries, 1):
-        run = state.run(number)
-        # As trained, where that is known: a batch larger than the training split is cut down to it.
-        options[number] = to_values(
-            run.config() if run.config_file.exists() else config.training(entry.values)
-        )
-        history = validations(run)
-        rows.append({
-            "trial": number,
-            **{name: options[number][name] for name in (*ALWAYS_LISTED, *config.axes)},
-            "score": best_score(run) if entry.ended else None,
-            "status": entry.status,
-            "epochs_run": history[-1]["epoch"] if history else 0,
-            "cause": entry.cause,
-            "run": str(run.folder.relative_to(config.out)),
-        })  # fmt: skip
+def _row(config: SweepConfig, state: SweepState, number: int) -> Row:
+    """A trial's row of trials.csv, with every option."""
+    entry, run = state.entries[number - 1], state.run(number)
+    history = validations(run)
+    # As trained, where that is known: a batch larger than the training split is cut down to it.
+    return to_values(run.config() if run.config_file.exists() else config.training(entry.values)) | {
+        "trial": number,
+        "score": best_score(run) if entry.ended else None,
+        "status": entry.status,
+        "epochs_run": history[-1]["epoch"] if history else 0,
+        "cause": entry.cause,
+        "run": str(run.folder.relative_to(config.out)),
+    }
+
+
+def _write_trials(config: SweepConfig, rows: dict[int, Row]) -> pd.DataFrame:
+    options = dict.fromkeys([*ALWAYS_LISTED, *config.axes])
+    columns = ["trial", *options, "score", "status", "epochs_run", "cause", "run"]
+    table = pd.DataFrame(rows.values(), columns=columns).astype({"score": float})
     # Between equal scores, a trial that ran to its end wins over one that was pruned.
-    table = pd.DataFrame(rows).astype({"score": float})
     table = table.sort_values(["score", "status", "trial"], ascending=[False, True, True], ignore_index=True)
     write_table(table, config.out / "trials.csv")
+    return table
+
+
+def _rows(config: SweepConfig, state: SweepState) -> dict[int, Row]:
+    return {number: _row(config, state, number) for number in range(1, len(state.entries) + 1)}
+
+
+def _finalize(config: SweepConfig, state: SweepState, pool: Pool) -> pd.DataFrame:
+    rows = _rows(config, state)
+    table = _write_trials(config, rows)
     if table["score"].isna().all():
         raise UserError(
             f"No trial gave a score, as trials.csv lists. The first: {table['cause'][0] or 'no AUC.'}"
         )
 
     winner = int(table["trial"][0])
-    values, recipe = state.entries[winner - 1].values, {name: options[winner][name] for name in RECIPE}
+    values, recipe = state.entries[winner - 1].values, {name: rows[winner][name] for name in RECIPE}
     best = config.training({"devices": config.devices, **values, **recipe, "out": config.out / "best"})
     write_text(config.out / "best.yaml", to_yaml(best))
-    verdict = write_sweep_page(config, state, table, options, pool.plans[0].shards, pool.notes)
+    verdict = write_sweep_page(config, state, table, rows, pool.plans[0].shards, pool.notes)
     say(f"best: trial {winner} ({_described(values)}), validation AUC {table['score'][0]:.3f}")
     say(verdict)
     if failed := sum(table["status"] == "failed"):

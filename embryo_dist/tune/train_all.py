@@ -38,7 +38,7 @@ def train_all(pool: Pool, trials: list[Trial]) -> dict[Path, str]:
         closing(run_trials(pool, ready(), len(waiting))) as outcomes,
         Progress("runs ended", len(trials), done) as progress,
     ):
-        for outcome in outcomes:
+        for outcome in (each for each in outcomes if each.status != "running"):
             folder = outcome.trial.config.out
             unfinished.remove(folder)
             if outcome.status == "failed":

@@ -33,7 +33,7 @@ class Trial:
 @dataclass(frozen=True)
 class Outcome:
     trial: Trial
-    status: Literal["finished", "pruned", "failed", "interrupted"]
+    status: Literal["running", "finished", "pruned", "failed", "interrupted"]
     cause: str = ""
 
 

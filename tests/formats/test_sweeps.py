@@ -68,6 +68,27 @@ def test_a_sweep_keeps_its_finished_trials_and_its_defaults(release, patience, t
     assert trained == ["trial 3/3"]
 
 
+def test_trials_csv_is_current_while_a_sweep_runs(tmp_path, monkeypatch):
+    config, seen = stored("0.3.0", tmp_path, trials=3), []
+
+    def look():
+        row = pd.read_csv(config.out / "trials.csv", index_col="trial").loc[3]
+        seen.append((row["status"], row["epochs_run"], pd.notna(row["score"])))
+
+    def watched(pool, trials, *_):
+        trial = next(trials)
+        look()
+        for _ in epochs(trial.config):
+            yield Outcome(trial, "running")
+            look()
+        yield Outcome(trial, "finished")
+        look()
+
+    monkeypatch.setattr("embryo_dist.tune.sweep.run_trials", watched)
+    sweep(config)
+    assert seen == [*(("running", epoch, False) for epoch in range(3)), ("finished", 2, True)]
+
+
 def test_a_sweep_of_0_2_0_keeps_its_learning_rate(tmp_path, trained):
     config = stored("0.2.0", tmp_path, trials=3)
     for file in config.out.glob("trials/*/config.yaml"):  # As it was from pretrained weights, at any batch.

@@ -151,7 +151,8 @@ def test_a_killed_sweep_resumes_and_a_failed_trial_is_listed(
     command = ["sweep", "--config", str(file), "--data", str(blob_shards), "--out", str(out)]
 
     with subprocess.Popen([*PROGRAM, *command], stdout=subprocess.DEVNULL) as first:
-        wait_for(lambda: "finished" in statuses(out) or first.poll() is not None)
+        table = out / "trials.csv"
+        wait_for(lambda: (table.exists() and "finished" in table.read_text()) or first.poll() is not None)
         listening = [
             (process, each.laddr)
             for process in family.living()
