@@ -15,6 +15,7 @@ from .config.shards import BuildConfig as BuildConfig
 from .config.shards import VerifyConfig as VerifyConfig
 from .config.tracking import DashboardConfig as DashboardConfig
 from .config.training import TrainConfig as TrainConfig
+from .config.tune import RunsConfig as RunsConfig
 from .config.tune import StudyConfig as StudyConfig
 from .config.tune import SweepConfig as SweepConfig
 from .detector.train import train_detector as train_detector
@@ -22,6 +23,7 @@ from .errors import UserError as UserError
 from .inference.export import export as export
 from .inference.predict import predict as predict
 from .ingest.build import build_shards as build_shards
+from .listing import list_runs as list_runs
 from .recipes import copy_recipes as copy_recipes
 from .reports.evaluate import evaluate as evaluate
 from .shards.verify import verify_shards as verify_shards

@@ -4,9 +4,11 @@ import errno
 import fcntl
 import hashlib
 import os
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from embryo_dist.errors import UserError
 
@@ -59,9 +61,9 @@ def write_text(path: Path, text: str) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Hold `folder` for this process. The kernel lets go however the process ends."""
     make_folder(folder)
-    with (folder / ".lock").open("a") as lock:
+    with (folder / ".lock").open("a+") as lock:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _take(lock)
         except BlockingIOError:
             raise UserError(
                 f"Another job is using {folder}: wait for it to end, or choose another --out."
@@ -74,3 +76,23 @@ def locked(folder: Path) -> Iterator[None]:
                 "choose an --out on another, or have it mounted with locks (on Lustre, `-o flock`)."
             ) from None
         yield
+
+
+def _take(lock: IO[str]) -> None:
+    """Wait for whoever is only looking, as `is_locked` does with a shared lock, but not for another job."""
+    while True:
+        with suppress(BlockingIOError):
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        time.sleep(0.01)
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a job holds `folder`. This writes nothing."""
+    try:
+        with (folder / ".lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

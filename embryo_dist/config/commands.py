@@ -38,6 +38,7 @@ COMMANDS = {
     "export": Command("Write a model as ONNX.", "export", "ExportConfig"),
     "sweep": Command("Search training options with Ray Tune.", "sweep", "SweepConfig"),
     "study": Command("Repeat a set of runs over seeds and tabulate them.", "study", "StudyConfig"),
+    "runs": Command("List the runs under a folder, with their state and scores.", "list_runs", "RunsConfig"),
     "compare": Command("Show what two models each rely on.", "compare", "CompareConfig"),
     "submit": Command("Run any other command as a Slurm job.", "submit", "SubmitConfig"),
     "dashboard": Command("Create the W&B workspaces.", "dashboard", "DashboardConfig"),

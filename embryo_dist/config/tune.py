@@ -1,4 +1,4 @@
-"""Options of `sweep` and `study`. Each also takes every option of `train`."""
+"""Options of `sweep` and `study`, which also take every option of `train`, and of `runs`."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, model_serializer, model_validator
 from pydantic_core import ArgsKwargs
 
-from embryo_dist.config.schema import AbsolutePath, nearest, read_yaml, record, to_values
+from embryo_dist.config.schema import POSITIONAL, AbsolutePath, nearest, read_yaml, record, to_values
 from embryo_dist.config.training import Recipe, TrainConfig
 from embryo_dist.errors import UserError
 
@@ -262,6 +262,12 @@ class StudyConfig(ManyRuns):
             "backbone": origin.backbone,
             "pretrained": origin.pretrained,
         }
+
+
+@record
+class RunsConfig:
+    dir: Annotated[AbsolutePath, POSITIONAL]
+    """The folder under which to look for runs, at any depth."""
 
 
 def _spelt(values: Mapping[str, Any]) -> dict[str, Any]:
