@@ -29,7 +29,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
-from embryo_dist.models import cbr
+from embryo_dist.models.networks import cbr
 
 STRETCHES = 6  # The first is warm-up.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

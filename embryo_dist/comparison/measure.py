@@ -16,6 +16,7 @@ from embryo_dist.comparison.svcca import LayerPair
 from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.features import repeatable, samples_at_once
 from embryo_dist.models.layers import as_map
+from embryo_dist.models.networks.architecture import Architecture
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Shards
 from embryo_dist.terminal import Progress
@@ -44,14 +45,15 @@ def measure(
     device: torch.device,
 ) -> Measurements:
     """Compare two models on `rows`, whose order also pairs the images of the shuffled baseline."""
-    untrained = {name: _random_encoder(name, shards) for name in {model.card.backbone for model in models}}
+    kinds = [(model.card.backbone, model.card.architecture) for model in models]
+    untrained = {kind: _random_encoder(*kind, shards) for kind in set(kinds)}
     for network in (*models, *untrained.values()):
         network.to(device)
     a, b = (model.encoder for model in models)
     pairs = {
         "A vs B": (a, b),
-        "A vs random": (a, untrained[a.backbone]),
-        "B vs random": (b, untrained[b.backbone]),
+        "A vs random": (a, untrained[kinds[0]]),
+        "B vs random": (b, untrained[kinds[1]]),
     }
     modules: dict[tuple[int, str], str] = {}
     sums: dict[tuple[int, str], LayerPair] = defaultdict(LayerPair)
@@ -128,8 +130,8 @@ def _as_deep(layers: list[Layer], layer: int, depth: int) -> Layer:
     return layers[round(layer * (len(layers) - 1) / max(depth - 1, 1))]
 
 
-def _random_encoder(backbone: str, shards: Shards) -> Encoder:
+def _random_encoder(backbone: str, architecture: Architecture | None, shards: Shards) -> Encoder:
     size, _, channels = shards.shape
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(RANDOM_SEED)
-        return Encoder(backbone, channels, size)
+        return Encoder(backbone, channels, size, architecture)

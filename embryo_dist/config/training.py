@@ -31,8 +31,10 @@ class Recipe:
     method: Literal["supcon", "ce", "simclr"] = "supcon"
     """What trains the encoder: supervised contrast, cross-entropy, or contrast without labels."""
     backbone: str | None = None
-    """A timm name, cbr-tiny, cbr-large-wide, cbr-large-tall, or a local file `TIMM_NAME.safetensors`.
-    Default: resnet50.tv_in1k."""
+    """A timm name, cbr-tiny, cbr-large-wide, cbr-large-tall, a timm or transformers model on the hub
+    (`facebook/dinov2-small`) or in a folder, or a file `TIMM_NAME.safetensors`. Default: resnet50.tv_in1k."""
+    weights: AbsolutePath | None = None
+    """A state dict (.pt, .pth, .bin or .safetensors) to load in place of the backbone's published weights."""
     pretrained: bool = True
     """Start from the backbone's published weights, not random ones. CBR networks have none."""
     init: AbsolutePath | None = None

@@ -9,19 +9,22 @@ from torch import Tensor
 
 from embryo_dist.errors import UserError, in_a_line
 from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.networks.architecture import Architecture
 
 
 @cache
-def dry_run(backbone: str, channels: int, size: int, unfreeze: int | str) -> frozenset[str]:
+def dry_run(
+    backbone: str, channels: int, size: int, unfreeze: int | str, architecture: Architecture | None = None
+) -> frozenset[str]:
     """Returns the parameters on which the features do not depend: DDP would wait for their gradients."""
     try:
         with torch.device("meta"), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            encoder = Encoder(backbone, channels, size)
+            encoder = Encoder(backbone, channels, size, architecture)
             features = encoder(torch.empty(2, size, size, channels).permute(0, 3, 1, 2))
     except UserError:
         raise
     except Exception as error:  # timm's models assert, divide by zero, or leave it to torch to complain.
-        published = timm.get_pretrained_cfg(backbone)
+        published = None if architecture else timm.get_pretrained_cfg(backbone)
         usual = published.input_size[-1] if published else size
         resize = "" if usual == size else f"build the shards with --size {usual}, or "
         raise UserError(

@@ -4,17 +4,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
-from embryo_dist.models import cbr
-
-Architecture = dict[str, Any]
-"""What builds a backbone that timm does not know by name."""
+from embryo_dist.models.networks import cbr, timm_models, transformers_models
+from embryo_dist.models.networks.architecture import Architecture
 
 
 class Encoder(nn.Module):
@@ -34,13 +30,15 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone, self.size, self.architecture = backbone, size, architecture
-        self.net = _network(backbone, channels, size, weights)
+        self.net, left_out = _network(architecture or timm_models.by_name(backbone), channels, size, weights)
+        self.left_out = sorted(left_out)
+        """What the file of `weights` held besides this network, such as a decoder."""
         self.width: int = self.net.head_hidden_size  # Not num_features: VGG16's dense layers widen them.
         levels = getattr(self.net, "feature_info", ())
         self.block_ends: list[str] = [f"net.{level.get('module')}" for level in levels]
         """The submodules whose outputs end a block (a stage of a CNN, a layer of a ViT), input first."""
         for name in ("mean", "std"):
-            published = torch.tensor(self.net.pretrained_cfg[name])
+            published = torch.tensor(self.net.pretrained_cfg[name], dtype=torch.get_default_dtype())
             fitted = published if len(published) == channels else published.mean().repeat(channels)
             self.register_buffer(name, fitted.view(-1, 1, 1))
         self.eval().to(memory_format=torch.channels_last)
@@ -79,43 +77,12 @@ def as_images(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2).to(torch.get_default_dtype()) / 255
 
 
-def check_backbone(name: str) -> None:
-    if name not in cbr.SHAPES and not timm.is_model(name):
-        raise UserError(f"There is no backbone {name}: {nearest(name, [*cbr.SHAPES, *timm.list_models()])}")
-
-
-def _network(name: str, channels: int, size: int, weights: Path | None) -> Any:
-    if name in cbr.SHAPES:
-        return cbr.CBR(name, channels)
-    check_backbone(name)
-    published = timm.get_pretrained_cfg(name)
-    sized = {"img_size": size} if published and published.fixed_input_size else {}
-    net = timm.create_model(
-        name,
-        pretrained=weights is not None,
-        pretrained_cfg_overlay={"file": str(weights), "custom_load": False} if weights else None,
-        num_classes=0,
-        in_chans=channels,
-        **sized,
-    )
-    if isinstance(net, timm.models.VGG):
-        net.pre_logits.fc1.__class__ = _Dense
-    for module in net.modules():
-        if hasattr(module, "attention_bias_cache"):
-            module.register_forward_hook(_forget_biases)
-    return net
-
-
-def _forget_biases(attention: Any, *_: object) -> None:
-    """In eval mode, timm before 1.1 keeps the biases of LeViT and its kin however the weights change."""
-    attention.attention_bias_cache.clear()
-
-
-class _Dense(nn.Conv2d):
-    """timm has VGG's first dense layer as a 7×7 convolution, which on a CPU is six times slower."""
-
-    def forward(self, maps: Tensor) -> Tensor:
-        if maps.shape[2:] != self.kernel_size:
-            return super().forward(maps)
-        inputs, weight = (tensor.permute(0, 2, 3, 1).flatten(1) for tensor in (maps, self.weight))
-        return nn.functional.linear(inputs, weight, self.bias)[:, :, None, None]
+def _network(
+    architecture: Architecture, channels: int, size: int, weights: Path | None
+) -> tuple[Any, set[str]]:
+    library: Any = timm_models if architecture.library == "timm" else transformers_models
+    if architecture.name in cbr.SHAPES:
+        library = cbr
+    if weights:
+        return library.load(architecture, channels, size, weights)
+    return library.create(architecture, channels, size), set()

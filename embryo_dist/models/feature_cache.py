@@ -134,7 +134,7 @@ def _key(encoder: Encoder, shards: Shards) -> str:
         (name, tensor.shape, tensor.dtype, zlib_ng.crc32(tensor.detach().flatten().cpu().numpy().data))
         for name, tensor in chain(encoder.named_parameters(), encoder.named_buffers())
     ]
-    network = encoder.backbone, encoder.size, repr(encoder), weights
+    network = encoder.backbone, encoder.architecture, encoder.size, repr(encoder), weights
     pixels = shards.fingerprint, shards.manifest.preprocessing  # The latter tells of converted channels.
     code = __version__, torch.__version__, timm.__version__
     precision = torch.get_default_dtype(), torch.backends.cuda.matmul.fp32_precision

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import record, to_values
-from embryo_dist.models.encoder import Architecture, Encoder
+from embryo_dist.models.encoder import Encoder
+from embryo_dist.models.networks.architecture import Architecture
 from embryo_dist.models.tensor_files import TensorFormat
 
 FORMAT = TensorFormat("model", version=2, marker="card", maker="`train`")

@@ -26,6 +26,7 @@ def shared_options(config: TrainConfig) -> dict[str, Any]:
     return options | {
         "backbone": config.backbone if published else "local-file",
         "init": config.init is not None,
+        "weights": config.weights is not None,
         "albumentations": list(config.albumentations or ()),
     }
 

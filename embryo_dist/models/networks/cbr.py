@@ -1,6 +1,12 @@
 """The small convolution, BatchNorm and ReLU networks that Rymarczyk et al. compare."""
 
+from pathlib import Path
+
 from torch import Tensor, nn
+
+from embryo_dist.errors import in_a_line
+from embryo_dist.models.networks.architecture import Architecture
+from embryo_dist.models.networks.state_dicts import check_fit, misfit, read_state_dict
 
 #  name: kernel, widths, how many of the blocks end in pooling
 SHAPES = {
@@ -31,3 +37,17 @@ class CBR(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         features: Tensor = self.blocks(images).mean((2, 3))
         return features
+
+
+def create(architecture: Architecture, channels: int, size: int) -> CBR:
+    return CBR(architecture.name, channels)
+
+
+def load(architecture: Architecture, channels: int, size: int, file: Path) -> tuple[CBR, set[str]]:
+    """The network with the weights of `file`, and the names of what else the file holds."""
+    net = create(architecture, channels, size)
+    state, beside = read_state_dict(file, net.state_dict().keys())
+    try:
+        return net, beside | check_fit(file, architecture.name, *net.load_state_dict(state, strict=False))
+    except RuntimeError as error:
+        raise misfit(file, architecture.name, in_a_line(error)) from None

@@ -1,0 +1,1 @@
+"""The networks inside an encoder, and where their weights come from."""
