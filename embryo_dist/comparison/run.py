@@ -14,7 +14,7 @@ from embryo_dist.comparison.perturbations import perturbations
 from embryo_dist.comparison.selection import select
 from embryo_dist.comparison.sensitivity import by_patient, summarise
 from embryo_dist.config.comparison import CompareConfig
-from embryo_dist.config.schema import to_yaml
+from embryo_dist.config.schema import read_yaml, to_yaml
 from embryo_dist.distributed.world import alone
 from embryo_dist.evaluation.checks import shards_for
 from embryo_dist.files import write_text
@@ -60,11 +60,8 @@ def _compare(config: CompareConfig, runs: Sequence[ModelSource], shards: Shards,
     measured = measure(models, shards, selection.rows, grid, alone().device)
     patients = by_patient(measured.changes)
     sensitivity = summarise(patients)
-    for name, table in {
-        "changes": measured.changes,
-        "sensitivity": sensitivity,
-        "svcca": measured.svcca,
-    }.items():
+    tables = {"changes": measured.changes, "sensitivity": sensitivity, "svcca": measured.svcca}
+    for name, table in tables.items():
         write_table(table, config.out / f"{name}.csv")
     write_comparison(page, config, cards, shards, selection, grid, measured, patients, sensitivity)
     for sentence in (*sensitivity_findings(sensitivity), *svcca_findings(measured.svcca)):
@@ -76,4 +73,8 @@ def _record(config: CompareConfig, runs: Sequence[ModelSource], shards: Shards) 
     digest = hashlib.sha256(shards.fingerprint.encode())
     for run in runs:
         digest.update(run.file.read_bytes())
-    return f"# Shards and models: {digest.hexdigest()}\n{to_yaml(config)}"
+    heading, file = f"# Shards and models: {digest.hexdigest()}\n", config.out / "config.yaml"
+    stored = file.read_text("utf-8", "replace") if file.is_file() else ""
+    # Compared as options, not as text: an earlier release wrote fewer of them.
+    same = stored.startswith(heading) and CompareConfig(**read_yaml(file)) == config
+    return stored if same else heading + to_yaml(config)

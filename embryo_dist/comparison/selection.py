@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from embryo_dist.config.comparison import CompareConfig
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.blind import TEST, VAL, find_overlap
+from embryo_dist.evaluation.blind import find_overlap
 from embryo_dist.evaluation.checks import matching_time
 from embryo_dist.evaluation.seen import read_record
 from embryo_dist.models.saved import Card
@@ -37,9 +37,7 @@ def select(
     for run in runs:
         overlap = find_overlap(read_record(run.path, shards), shards, config.splits, config.unrelated_ids)
         notes += [note for note in overlap.notes if note not in notes]
-        # Validation patients may be compared on as what they are, and never pass for test patients.
-        serves = np.where(samples["split"] == "test", TEST, VAL)
-        samples = samples[np.minimum(overlap.proven, overlap.by_id)[samples.index] >= serves]
+        samples = samples[overlap.can_serve(samples["split"])]
     seen = f"{offered - len(samples)} of the {offered} images"
     if len(samples) < 2:
         why = f"a model has seen the patients of {seen}" if len(samples) < offered else f"there are {offered}"

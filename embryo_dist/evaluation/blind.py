@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from embryo_dist.data.task import Task
 from embryo_dist.errors import UserError
@@ -52,8 +53,17 @@ class Overlap:
         notes = tuple(dict.fromkeys(self.notes + other.notes))
         return Overlap(np.minimum(self.proven, other.proven), np.minimum(self.by_id, other.by_id), notes)
 
+    def can_serve(self, splits: pd.Series) -> NDArray[np.bool_]:
+        """Whether each of some samples, indexed by row, can serve in its split."""
+        return np.greater_equal(np.minimum(self.proven, self.by_id)[splits.index], _needed(splits))
+
     def without_ids(self) -> Self:
         return replace(self, by_id=np.full_like(self.by_id, TEST))
+
+
+def _needed(split: str | pd.Series) -> Indices:
+    """The earliest split in which a patient may have served, if she is to be scored in this one."""
+    return np.where(np.isin(split, ["train", "val"]), VAL, TEST)
 
 
 def find_overlap(record: pd.DataFrame, shards: Shards, splits: Sequence[str], unrelated_ids: bool) -> Overlap:
@@ -87,7 +97,7 @@ def find_overlap(record: pd.DataFrame, shards: Shards, splits: Sequence[str], un
 
 def blind(task: Task, overlap: Overlap, split: str) -> tuple[Task, tuple[str, ...]]:
     """`leave_out_seen`, once it is sure who was seen, and most of the split is left."""
-    rows, serves = task.rows(split), VAL if split == "val" else TEST
+    rows, serves = task.rows(split), _needed(split)
     patients = task.shards.samples["patient"].iloc[rows]
     proven, named = overlap.proven[rows] < serves, overlap.by_id[rows] < serves
     if proven.sum() > len(rows) / 2 or (named & ~proven).any():
@@ -107,7 +117,7 @@ def blind(task: Task, overlap: Overlap, split: str) -> tuple[Task, tuple[str, ..
 def leave_out_seen(task: Task, overlap: Overlap, split: str) -> tuple[Task, tuple[str, ...]]:
     """The task without those who cannot serve as `val`, `test` or `all`, and a sentence that counts them."""
     rows = task.rows(split)
-    seen = rows[overlap.proven[rows] < (VAL if split == "val" else TEST)]
+    seen = rows[overlap.proven[rows] < _needed(split)]
     if not len(seen):
         return task, ()
     samples = task.shards.samples.copy()

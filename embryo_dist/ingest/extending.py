@@ -6,6 +6,7 @@ import pandas as pd
 from embryo_dist.errors import UserError
 from embryo_dist.ingest.labels.metadata import owners
 from embryo_dist.ingest.labels.table import IDENTITY
+from embryo_dist.ingest.staging import NUMERIC
 from embryo_dist.shards.copies import group_copies, listed_hashes, listed_phashes
 from embryo_dist.shards.reading import Shards
 
@@ -21,9 +22,7 @@ def old_samples(old: Shards, columns: pd.Index) -> pd.DataFrame:
         changes = earlier.groupby(owners(earlier))["label"].transform("nunique") > 1
         earlier["frame_label"] = earlier["label"].where(changes, "")
     earlier = earlier.reindex(columns=columns, fill_value="")
-    for name in ("x", "y", "frame_hpi", "confidence"):
-        earlier[name] = pd.to_numeric(earlier[name]).astype(float)
-    return earlier
+    return earlier.assign(**{name: pd.to_numeric(earlier[name]).astype(float) for name in NUMERIC})
 
 
 def with_old_samples(

@@ -1,5 +1,6 @@
 """What a build tells the user. Files name embryos; the terminal, which may be a log, only counts them."""
 
+import itertools
 from pathlib import Path
 
 import pandas as pd
@@ -31,17 +32,14 @@ def write_duplicates(samples: pd.DataFrame, labels: list[str], path: Path) -> No
     if repeated.empty:
         path.unlink(missing_ok=True)
         return
-    conflicts = pd.Series("", repeated.index)
-    for name in labels:
-        differs = (
-            repeated[name].where(repeated[name] != "").groupby(repeated["digest"]).transform("nunique") > 1
-        )
-        conflicts = conflicts.where(~differs, conflicts + name + "; ")
-    table = repeated.assign(conflicting=conflicts.str.removesuffix("; ")).sort_values("digest", kind="stable")
+    copies = repeated.where(repeated != "").groupby(repeated["digest"])
+    differs = pd.DataFrame({name: copies[name].transform("nunique") > 1 for name in labels}, repeated.index)
+    conflicts = ["; ".join(itertools.compress(labels, row)) for row in differs.to_numpy()]
+    table = repeated.assign(conflicting=conflicts).sort_values("digest", kind="stable")
     write_table(table[["digest", "embryo", "hpi", "split", "conflicting", *labels]], path)
     say(
         f"{len(table):,} samples have a copy under another id, and share its split; "
-        f"{(conflicts != '').sum():,} of them have conflicting labels. See {path.name}."
+        f"{sum(map(bool, conflicts)):,} of them have conflicting labels. See {path.name}."
     )
 
 

@@ -16,7 +16,7 @@ from embryo_dist.shards.reading import Pixels
 
 MOMENTS_A_COMMIT = 128
 _SAMPLE = [field.name for field in fields(Sample) if field.name not in ("pixels", "patient", "cycle")]
-_NUMBERS = ("hpi", "x", "y", "frame_hpi", "confidence")
+NUMERIC = ("hpi", "x", "y", "frame_hpi", "confidence")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Staging:
     def table(self, name: str) -> pd.DataFrame:
         """The `samples` or `rejections`; `stored` is where their pixels are."""
         chunks = pd.read_sql(f"SELECT * FROM {name}", self.database, chunksize=4096)
-        numbers = (chunk.astype({name: float for name in _NUMBERS if name in chunk}) for chunk in chunks)
+        numbers = (chunk.astype({name: float for name in NUMERIC if name in chunk}) for chunk in chunks)
         return pd.concat(numbers, ignore_index=True)
 
     def pixels(self, stored: int, size: int) -> Pixels:

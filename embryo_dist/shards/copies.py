@@ -53,11 +53,6 @@ def central_image(sample: Pixels, colour: bool) -> Pixels:
     return np.ascontiguousarray(sample if colour else sample[..., sample.shape[2] // 2])
 
 
-def sample_phash(frame: Pixels, stored: Pixels) -> str:
-    """What samples.csv lists. The frame's hash outlasts another crop; the crop's finds it without a frame."""
-    return phash(frame) if np.array_equal(frame, stored) else f"{phash(frame)} {phash(stored)}"
-
-
 def image_hashes(shards: Shards, rows: NDArray[np.int64] | None = None) -> list[str]:
     """The image hash of each of these rows of `shards.samples`; by default, of all."""
     rows = np.arange(len(shards.samples)) if rows is None else np.asarray(rows)

@@ -75,9 +75,8 @@ def assign_splits(
     if not test_is_fixed:
         test = _draw(chosen == _TEST, free, counts[:, -1], TEST_SHARE)
         chosen[_balance(test, free, counts, classes, TEST_SHARE, spare=2)] = _TEST
-    rest = np.flatnonzero(chosen != _TEST)[
-        ::-1
-    ]  # From the other end, so that a change to test leaves it alone.
+    # From the other end, so that a change to test leaves val alone.
+    rest = np.flatnonzero(chosen != _TEST)[::-1]
     val = _draw(chosen[rest] == _VAL, free[rest], counts[rest, -1], VAL_SHARE)
     chosen[rest[_balance(val, free[rest], counts[rest], classes, VAL_SHARE, spare=1)]] = _VAL
     return pd.Series(pd.array(SPLITS, dtype=str).take(chosen[group]), samples.index)

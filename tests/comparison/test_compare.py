@@ -20,6 +20,7 @@ from embryo_dist.training.train import train
 from tests import packing
 from tests.browser import open_page
 from tests.evaluation.finishing import finish
+from tests.ingest.exports import edit
 
 
 def figures(folder, *, texture, shape):
@@ -158,6 +159,9 @@ def test_a_few_samples_are_spread_over_the_patients_and_the_work_is_done_once(pa
     assert used(tmp_path)["patient"].nunique() == len(used(tmp_path)) == 6
     assert "6 of the 24 images are used" in capsys.readouterr().out
     pd.testing.assert_frame_equal(compared(*pair, out=tmp_path, samples=6).sensitivity, first.sensitivity)
+    assert "is done" in capsys.readouterr().out
+    edit(tmp_path / "config.yaml", "unrelated_ids: false\n", "")  # As from a release without that option.
+    compared(*pair, out=tmp_path, samples=6)
     assert "is done" in capsys.readouterr().out
     report = (pair[0] / "report.html").read_bytes()
     for out in (tmp_path, pair[0]):

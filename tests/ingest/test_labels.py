@@ -148,8 +148,8 @@ def test_gardner_grades_map_to_classes(capsys):
     ],
 )
 def test_the_order_of_day_and_month_comes_from_the_whole_column(dates):
-    roster = pd.DataFrame({"day": dates, "split": ""})
-    assert held_out(roster, None, "day=2023-02-01").tolist() == [False, True]
+    metadata = pd.DataFrame({"day": dates, "split": ""})
+    assert held_out(metadata, None, "day=2023-02-01").tolist() == [False, True]
 
 
 def test_a_column_of_days_is_stored_in_one_form(tmp_path):

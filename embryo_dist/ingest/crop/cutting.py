@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.ingest.crop.cropping import Cropper, make_cropper
 from embryo_dist.ingest.crop.tiles import Mask, Tiler
 from embryo_dist.ingest.frames import Moment, Rejection, Sample
-from embryo_dist.shards.copies import central_image, digest_of, phash, sample_phash
+from embryo_dist.shards.copies import central_image, digest_of, phash
 from embryo_dist.shards.reading import Pixels
 from embryo_dist.threads import read_ahead
 
@@ -43,7 +45,7 @@ def cut(
 
 
 def _with_hashes(sample: Sample, original: Pixels, wanted: Preprocessing) -> Sample:
-    """`original` is the image that the sample was cut from."""
+    """The hash of the `original` frame outlasts another crop; that of the crop finds it without a frame."""
     stored = central_image(sample.pixels, wanted.colour)
-    near = phash(stored) if wanted.tiling else sample_phash(original, stored)
-    return replace(sample, digest=digest_of(original), phash=near)
+    images = [stored] if wanted.tiling or np.array_equal(original, stored) else [original, stored]
+    return replace(sample, digest=digest_of(original), phash=" ".join(map(phash, images)))

@@ -20,10 +20,7 @@ def match(path: str) -> dict[str, str] | None:
 
 
 def times(images: Path) -> Path | None:
-    root = (
-        images.parent
-        if _FOLDER.fullmatch(images.name) and not (images / "embryo_dataset").is_dir()
-        else images
-    )
+    """Where the time tables of a `recognised` folder are, if it has any."""
+    root = images if (images / "embryo_dataset").is_dir() else images.parent
     folder = root / "embryo_dataset_time_elapsed"
     return folder / "{embryo}_timeElapsed.csv" if folder.is_dir() else None
