@@ -6,6 +6,7 @@ from .config.cluster import SubmitConfig as SubmitConfig
 from .config.comparison import CompareConfig as CompareConfig
 from .config.demo import DemoConfig as DemoConfig
 from .config.detector import DetectorConfig as DetectorConfig
+from .config.embed import EmbedConfig as EmbedConfig
 from .config.evaluation import EvaluateConfig as EvaluateConfig
 from .config.evaluation import ExportConfig as ExportConfig
 from .config.evaluation import PredictConfig as PredictConfig
@@ -18,12 +19,16 @@ from .config.training import TrainConfig as TrainConfig
 from .config.tune import RunsConfig as RunsConfig
 from .config.tune import StudyConfig as StudyConfig
 from .config.tune import SweepConfig as SweepConfig
+from .data.dataset import ShardDataset as ShardDataset
 from .detector.train import train_detector as train_detector
 from .errors import UserError as UserError
+from .inference.embed import embed as embed
 from .inference.export import export as export
 from .inference.predict import predict as predict
 from .ingest.build import build_shards as build_shards
 from .listing import list_runs as list_runs
+from .methods.losses import SupConLoss as SupConLoss
+from .models.loading import load_model as load_model
 from .recipes import copy_recipes as copy_recipes
 from .reports.evaluate import evaluate as evaluate
 from .shards.verify import verify_shards as verify_shards

@@ -142,13 +142,27 @@ EXPORT = Output(
         "model.json": _begins(rb'\{\s*"embryo-dist"'),
     },
 )
+ENCODER = Output(
+    "an encoder",
+    "`export --encoder`",
+    {
+        "model.safetensors": _begins(rb'.{8}\{"__metadata__":\{("format":"pt",)?"encoder"'),
+        **dict.fromkeys(("config.json", "preprocessor_config.json"), _begins(rb'\{\s*"embryo-dist"')),
+    },
+)
+EMBEDDING = Output(
+    "features",
+    "`embed`",
+    {"config.yaml": _begins(rb"# Features of the shards "), "features.npy": _any, "samples.csv": _any},
+    marks=("config.yaml",),
+)
 WORKSPACES = Output(
     "workspaces",
     "`dashboard`",
     dict.fromkeys(("training.json", "sweep.json", "throughput.json"), _begins(rb'\{\s*"section"')),
 )
 
-_EXCLUSIVE = (RUN, DETECTOR, SWEEP, STUDY, COMPARISON, EVALUATION, SHARDS)
+_EXCLUSIVE = (RUN, DETECTOR, SWEEP, STUDY, COMPARISON, EVALUATION, SHARDS, EMBEDDING)
 """No two of these share a folder. A run holds an evaluation's files too, so it comes first."""
 
 

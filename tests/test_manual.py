@@ -108,7 +108,10 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
             monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
             monkeypatch.setenv("WANDB_BASE_URL", services.enter_context(serving()).url)
         for example in examples(page):
-            run(example) if isinstance(example, list) else execute(example)
+            if isinstance(example, list):
+                run(example)
+            elif "init_process_group" not in example:  # test_library.py runs that one under torchrun.
+                execute(example)
 
 
 def test_the_tutorial_of_0_2_0_runs_as_written():

@@ -62,7 +62,9 @@ class ExportConfig:
     run: Annotated[AbsolutePath, POSITIONAL]
     """A finished run, or its model.safetensors."""
     out: AbsolutePath
-    """The folder for model.onnx and model.json."""
+    """The folder for model.onnx and model.json, or for the encoder."""
+    encoder: bool = False
+    """Write the bare encoder in place of ONNX, as a folder that timm (or transformers) loads."""
 
 
 def _check_runs(runs: tuple[Path, ...]) -> None:

@@ -20,6 +20,7 @@ from embryo_dist.errors import UserError
 from embryo_dist.files import atomic, make_folder, write_text
 from embryo_dist.formatting import framing
 from embryo_dist.inference.ensemble import open_model
+from embryo_dist.inference.export_encoder import export_encoder
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.features import over_symmetries
 from embryo_dist.models.saved import Card, Model
@@ -42,6 +43,8 @@ class _Scorer(nn.Module):
 
 def export(config: ExportConfig) -> Path:
     """Write model.onnx and model.json, once ONNX Runtime agrees with the model. Returns the first."""
+    if config.encoder:
+        return export_encoder(config.run, config.out)
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise UserError("`export` needs ONNX: install embryo-dist's `onnx` extra.")
     import onnxruntime

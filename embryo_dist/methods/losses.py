@@ -4,9 +4,12 @@ from functools import partial
 from itertools import pairwise
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from embryo_dist.distributed.collectives import gather, sum_over_ranks
 
 SIMILARITIES_AT_ONCE = 2**24
 
@@ -29,6 +32,38 @@ def supcon(outputs: Tensor, labels: Tensor, mine: slice, *, temperature: float, 
     anchors = positives > 0
     losses = _repulsion(z, mine, temperature) - attraction[mine]
     return (losses * anchors[mine]).sum() / anchors.sum().clamp_min(1)
+
+
+class SupConLoss(nn.Module):
+    """`supcon` for a loop of your own: `outputs` [views, width] and `labels` [views], of any numbers.
+
+    If a process group exists, every rank must call it, with as many views as it has. All get the loss of the
+    whole batch, and DDP's mean of their gradients is the gradient that one process would find.
+    """
+
+    def __init__(self, temperature: float = 0.1) -> None:
+        super().__init__()
+        if not temperature > 0:
+            raise ValueError(f"The temperature must be positive, not {temperature}.")
+        self.temperature = temperature
+
+    def forward(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if outputs.ndim != 2 or labels.shape != outputs.shape[:1]:
+            raise ValueError(
+                f"Outputs should be [views, width] and labels [views], not {list(outputs.shape)} and "
+                f"{list(labels.shape)}: concatenate the views, and repeat their labels."
+            )
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        counts = gather(torch.tensor([[len(labels)]], device=outputs.device), [1] * ranks).flatten().tolist()
+        mine = slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+        values, labels = (
+            gather(labels.to(outputs.device)[:, None], counts).flatten().unique(return_inverse=True)
+        )
+        with torch.autocast(outputs.device.type, enabled=False):
+            outputs = gather(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), counts)
+            part = supcon(outputs, labels, mine, temperature=self.temperature, classes=len(values))
+        # Every rank's backward pass goes through this sum, which makes up for DDP's division by the ranks.
+        return sum_over_ranks(part)
 
 
 def _repulsion(z: Tensor, mine: slice, temperature: float) -> Tensor:

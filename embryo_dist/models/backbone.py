@@ -37,7 +37,7 @@ class Backbone:
         return bool(self.weights or self.init)
 
     def __str__(self) -> str:
-        start = "--init" if self.init else "pretrained weights" if self.weights else "random weights"
+        start = "a trained model" if self.init else "pretrained weights" if self.weights else "random weights"
         return f"{self.name} from {start}" + (f" ({'; '.join(self.notes)})" if self.notes else "")
 
     def build(self) -> Encoder:

@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from zipfile import ZipFile
@@ -27,7 +28,7 @@ from embryo_dist.distributed.world import World
 from embryo_dist.errors import UserError
 from embryo_dist.files import atomic, cache_folder
 from embryo_dist.models.encoder import Encoder
-from embryo_dist.models.features import features, features_by_view
+from embryo_dist.models.features import features_by_view
 from embryo_dist.shards.reading import Pixels, Shards
 
 Rows = NDArray[np.int64]
@@ -41,11 +42,16 @@ IDLE_SECONDS = 60.0
 POLL_SECONDS = 0.2
 
 
-def cached_features(encoder: Encoder, shards: Shards, rows: Rows, world: World, *, symmetric: bool) -> Tensor:
+def cached_features(
+    encoder: Encoder, shards: Shards, rows: Rows, world: World, *, symmetric: bool, show_progress: bool = True
+) -> Tensor:
     """As `features`, in fp32, computing only the rows that the cache lacks. Every rank must call it."""
+    compute = partial(
+        features_by_view, encoder, world=world, symmetric=symmetric, show_progress=show_progress
+    )
     # In training mode, BatchNorm makes a sample's features depend on its batch.
     if any(module.training for module in encoder.modules()) or not world.broadcast(_limit()):
-        return features(encoder, shards.read, rows, world, symmetric=symmetric)
+        return compute(shards.read, rows)[:, -1].contiguous()
     distinct, order = np.unique(rows, return_inverse=True)
     found = torch.empty(len(distinct), encoder.width)
     lookup = _Lookup(encoder, shards, distinct, VIEWS[symmetric], found) if world.is_main else None
@@ -57,8 +63,7 @@ def cached_features(encoder: Encoder, shards: Shards, rows: Rows, world: World, 
         missing = np.flatnonzero(world.broadcast(lookup.missing if lookup else np.empty(0, bool)))
         found = world.broadcast(found)
         if len(missing):
-            read = lookup.read_pixels if lookup else shards.read
-            computed = features_by_view(encoder, read, distinct[missing], world, symmetric=symmetric)
+            computed = compute(lookup.read_pixels if lookup else shards.read, distinct[missing])
             found[missing] = computed[:, -1]
             if lookup:
                 lookup.store(missing, computed)

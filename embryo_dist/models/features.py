@@ -1,7 +1,7 @@
 """Run an encoder over samples, each exactly once however many ranks share the work."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -67,13 +67,14 @@ def features_by_view(
     *,
     symmetric: bool,
     bf16: bool = False,
+    show_progress: bool = True,
 ) -> Tensor:
     """[rows, 1 or 2, width]: the features of the plain view and, if `symmetric`, the mean over all 8."""
     mine = rows[world.share(len(rows))]
     at_once = samples_at_once(world.device, encoder.size, 8 if symmetric else 1)
     found = torch.empty(len(mine), 1 + symmetric, encoder.width, device=world.device)
     with (
-        Progress("scoring", len(mine)) as progress,
+        Progress("scoring", len(mine)) if show_progress else nullcontext() as progress,
         torch.autocast(world.device.type, torch.bfloat16, enabled=bf16),
         repeatable(),
     ):
@@ -82,6 +83,7 @@ def features_by_view(
             outputs = encoder(symmetries(images) if symmetric else images).unflatten(0, (-1, len(images)))
             found[start : start + at_once, 0] = outputs[0]
             found[start : start + at_once, -1] = outputs.mean(0)
-            progress.advance(len(images))
+            if progress:
+                progress.advance(len(images))
             world.watchdog.beat()
     return gather(found.flatten(1), world.counts(len(rows))).cpu().unflatten(1, found.shape[1:])

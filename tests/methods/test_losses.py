@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from pytorch_metric_learning.losses import NTXentLoss, SupConLoss
 
+import embryo_dist
+from embryo_dist.distributed.launch import launch
 from embryo_dist.methods import losses
 
 
@@ -87,3 +89,43 @@ def test_cross_entropy_weighs_classes_alike():
     ]
     each_class = F.cross_entropy(outputs[:4], labels[:4]), F.cross_entropy(outputs[4:], labels[4:])
     torch.testing.assert_close(sum(parts), sum(each_class) / 2)
+
+
+@pytest.mark.parametrize("values", [[-7, 2**60, 2**60 + 1], [0.5, 0.25, -1.0], [True, False]])
+def test_the_module_takes_any_labels(values):
+    outputs, classes = random_outputs(12), torch.arange(12) % len(values)
+    found = embryo_dist.SupConLoss(0.2)(outputs, torch.tensor(values)[classes])
+    assert_same_with_gradient(found, SupConLoss(0.2)(outputs, classes), outputs)
+
+
+def test_the_module_keeps_full_precision_under_autocast_and_checks_shapes():
+    outputs, labels = random_outputs(6, dtype=torch.float32), torch.arange(6) % 2
+    with torch.autocast("cpu", torch.bfloat16):
+        found = embryo_dist.SupConLoss()(outputs, labels)
+    assert found == whole(outputs, labels)
+    with pytest.raises(ValueError, match="concatenate the views"):
+        embryo_dist.SupConLoss()(outputs.view(3, 2, -1), labels[:3])
+
+
+def under_ddp(splits, world):
+    """Each rank's loss and raw gradient, beside those of one process. One class lies on rank 1 alone."""
+    inputs, labels = random_outputs(11).detach(), torch.tensor([-3, 900, -3, 900, 900, -3, 5, -3, 5, 900, 5])
+    for split in splits:
+        torch.manual_seed(0)
+        layer, mine = torch.nn.Linear(16, 4).double(), [slice(split), slice(split, None)][world.rank]
+        expected = SupConLoss(0.1)(layer(inputs), labels)
+        (gradient,) = torch.autograd.grad(expected, layer.weight)
+        model = torch.nn.parallel.DistributedDataParallel(layer)
+        loss = embryo_dist.SupConLoss()(model(inputs[mine]), labels[mine])
+        loss.backward()
+        found = world.all_gather((loss.item(), layer.weight.grad.tolist()))
+        yield {"found": found, "loss": expected.item(), "gradient": gradient.tolist()}
+
+
+def test_the_module_under_ddp_gives_the_loss_and_gradient_of_one_process():
+    lines = list(launch(under_ddp, [4, 0, 11], 2))
+    assert len(lines) == 3
+    for line in lines:
+        first, second = line["found"]
+        assert first == second
+        torch.testing.assert_close(first, (line["loss"], line["gradient"]), rtol=1e-12, atol=1e-12)
