@@ -17,9 +17,8 @@ from embryo_dist import TrainConfig
 from embryo_dist.distributed.launch import launch
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.training.plan import plan
-from embryo_dist.training.stages import begun
+from embryo_dist.training.setup import make_spec, setup
 from embryo_dist.training.trainer import Trainer
-from embryo_dist.training.wiring import make_lesson
 from tests.packing import blobs
 
 #  From NVIDIA's data sheets: dense bf16 operations a second, and bytes a second.
@@ -50,9 +49,9 @@ def passes(views):
 
 def collectives(job, world):
     """The bytes of each all-reduce in a step, once DDP has settled its buckets."""
-    with begun(job, world) as probe:
-        lesson = make_lesson(job, probe)
-        trainer, batch = Trainer(lesson, job.config), next(lesson.batches(range(1)))
+    with setup(job, world) as encoder:
+        spec = make_spec(job, encoder, world)
+        trainer, batch = Trainer(spec, job.config), next(spec.batches(range(1)))
         for _ in range(2):
             trainer.step(batch, 0)
         with torch.profiler.profile(record_shapes=True) as profile:

@@ -45,12 +45,12 @@ def main(folder: Path) -> None:
     show("stock", iter(stock.loader(folder, stock.Options(batch=BATCH, workers=0))), 64)
 
     task, world = choose_task(open_shards(folder / "shards"), None, None, None), World(torch.device("cpu"))
-    rows, schedule = task.rows("train"), BatchSampler(SAMPLES, BATCH, BATCH, 100, 0, world)
-    batches = Loader(schedule, Streamed(task.shards, world.device), rows, task.labels(rows), 2, draw_paya)
-    show("ours, as it feeds a GPU, which augments", batches(range(schedule.steps)), 2000)
+    rows, sampler = task.rows("train"), BatchSampler(SAMPLES, BATCH, BATCH, 100, 0, world)
+    batches = Loader(sampler, Streamed(task.shards, world.device), rows, task.labels(rows), 2, draw_paya)
+    show("ours, as it feeds a GPU, which augments", batches(range(sampler.steps)), 2000)
     show(
         "ours, augmenting on the CPU too",
-        (augment(*batch[:2]) for batch in batches(range(schedule.steps))),
+        (augment(*batch.inputs) for batch in batches(range(sampler.steps))),
         32,
     )
 

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class UserError(Exception):
-    """Something the user can mend, said in one sentence that names the cause and the mend."""
+    """Something the user can fix, said in one sentence that names the cause and the fix."""
 
     exit_status = 1
 

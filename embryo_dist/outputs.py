@@ -64,6 +64,7 @@ RUN = Output(
     {
         **dict.fromkeys(("shards.sha256", "config.yaml", "patients.csv", "images.csv"), _any),
         **_TRAINING,
+        "provenance.json": _begins(rb'\{\s*"trained_with"'),
         "validation.csv": _PREDICTIONS,
         "predictions.csv": _PREDICTIONS,
         "report.html": _PAGE,

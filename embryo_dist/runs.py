@@ -52,6 +52,11 @@ class Run:
         return self.folder / "model.safetensors"
 
     @property
+    def provenance_file(self) -> Path:
+        """How the model was made. It is written after the model, and marks the end of training."""
+        return self.folder / "provenance.json"
+
+    @property
     def predictions_file(self) -> Path:
         return self.folder / "predictions.csv"
 
@@ -61,7 +66,7 @@ class Run:
 
     @property
     def results_file(self) -> Path:
-        """Written last: a run that has it is done."""
+        """The last of the report's three files, all of which can be made again from the model."""
         return self.folder / "results.json"
 
     def is_on(self, fingerprint: str) -> bool:
@@ -78,6 +83,19 @@ class Run:
     def results(self) -> dict[str, Any]:
         results: dict[str, Any] = json.loads(self.results_file.read_text())
         return results
+
+    def provenance(self) -> dict[str, Any]:
+        """`trained_with`, each target's `calibration`, and `notes`. Before 0.4.0, results.json had them."""
+        if self.provenance_file.exists():
+            return dict(json.loads(self.provenance_file.read_text()))
+        old = self.results()
+        return {key: old[key] for key in ("trained_with", "notes")} | {
+            "calibration": {old["task"]: old["calibration"]}
+        }
+
+    @property
+    def trained(self) -> bool:
+        return self.model_file.exists() and (self.provenance_file.exists() or self.results_file.exists())
 
     def patients(self) -> set[str]:
         """Everyone whose embryos trained the model or steered it through validation."""
@@ -105,7 +123,7 @@ def find_model(path: Path) -> ModelSource:
     run = Run(path.parent if path.is_file() else path)
     file = path if path.is_file() else run.model_file
     if not file.is_file():
-        mend = "run its `train` command again" if run.config_file.is_file() else "name the --out of a `train`"
-        raise UserError(f"{path} holds no {file.name}: {mend}.")
+        fix = "run its `train` command again" if run.config_file.is_file() else "name the --out of a `train`"
+        raise UserError(f"{path} holds no {file.name}: {fix}.")
     whole = file == run.model_file and run.config_file.is_file() and run.fingerprint_file.is_file()
     return ModelSource(file, run if whole else None)

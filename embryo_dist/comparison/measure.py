@@ -58,7 +58,7 @@ def measure(
     modules: dict[tuple[int, str], str] = {}
     sums: dict[tuple[int, str], LayerPair] = defaultdict(LayerPair)
     changes = torch.empty(len(perturbations), len(rows), 2, dtype=torch.float64)
-    probabilities = torch.empty(len(rows), 2, len(models[0].card.classes))
+    probabilities = torch.empty(len(rows), 2, models[0].widths[0])
 
     at_once = samples_at_once(device, shards.shape[0], views=2)  # Fewer, as their layers are kept.
     with (

@@ -57,13 +57,13 @@ def select(
 
 def _check_one_task(runs: Sequence[ModelSource], cards: Sequence[Card]) -> None:
     for run, card in zip(runs, cards, strict=True):
-        if not card.classes:
+        if not card.targets:
             raise UserError(
                 f"{run.path} was trained without labels and predicts nothing: give it a classifier with "
                 f"`train --init {run.path} --unfreeze 0` on labelled shards, and compare that run."
             )
     a, b = (
-        f"{card.task} ({', '.join(sorted(card.classes))})"
+        f"{card.targets[0].name} ({', '.join(sorted(card.targets[0].classes))})"
         + ("" if card.hpi is None else f" at {card.hpi:g} hpi")
         for card in cards
     )

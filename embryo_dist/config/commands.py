@@ -84,8 +84,8 @@ def _about(stray: str, command: str, *, flagged: bool) -> str:
     if key in _names(command):
         return f"{key} is not a flag: see embryo-dist {command} --help for how to give it."
     if owners := [other for other in COMMANDS if key in _names(other)]:
-        mend = "put `--` before the command to run" if command == "submit" else "leave it out"
-        return f"{stray} is an option of {' and of '.join(owners[:2])}, not of {command}: {mend}."
+        fix = "put `--` before the command to run" if command == "submit" else "leave it out"
+        return f"{stray} is an option of {' and of '.join(owners[:2])}, not of {command}: {fix}."
     known = [*_names(command), "config"]
     return f"{command} does not take {stray}: {nearest(key, known, flag if flagged else str)}"
 

@@ -10,6 +10,8 @@ from embryo_dist.config.tracking import TrackingOptions
 from embryo_dist.errors import UserError
 
 Switch = Literal["auto", "always", "never"]
+UNUSED_OPTIONS = {"ce": ("temperature", "head")}
+"""The options that a method has no use for, and that a sweep therefore does not search."""
 
 
 def _word(value: object) -> object:

@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, model_serializer, model_validator
 from pydantic_core import ArgsKwargs
 
 from embryo_dist.config.schema import POSITIONAL, AbsolutePath, nearest, read_yaml, record, to_values
-from embryo_dist.config.training import Recipe, TrainConfig
+from embryo_dist.config.training import UNUSED_OPTIONS, Recipe, TrainConfig
 from embryo_dist.errors import UserError
 
 MOST_TRIALS = 2000
@@ -119,7 +119,7 @@ class SweepConfig(Search, ManyRuns):
         if not self.space:
             raise UserError("The sweep's `space` is empty: list the values of an option under it.")
         axes = {name: self._axis(name, values) for name, values in _spelt(self.space).items()}
-        unused = ("temperature", "head") if self.method == "ce" else ()
+        unused = UNUSED_OPTIONS.get(self.method, ())
         return {name: axis for name, axis in axes.items() if name not in (*self.fixed, *unused)}
 
     @property

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from embryo_dist.models.encoder import as_images
 
-Numbers = NDArray[np.float64]
+Uniforms = NDArray[np.float64]
+Draws = NDArray[np.float64]
 
 UNIFORMS = 16
 """How many uniform numbers decide one view."""
@@ -21,7 +22,7 @@ AFFINE, CONTRAST, GAIN, BLUR, COLOUR = slice(0, 6), 6, 7, 8, slice(9, 18)
 _YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
-def draw_paya(uniforms: Numbers) -> Numbers:
+def draw_paya(uniforms: Uniforms) -> Draws:
     """A flip, a rotation and a change of contrast, each with probability 0.2."""
     flips, axis, rotates, angle, contrasts, contrast = uniforms.T[:6]
     cos, sin = np.cos(turn := np.where(rotates < 0.2, angle * math.tau, 0)), np.sin(turn)
@@ -31,7 +32,7 @@ def draw_paya(uniforms: Numbers) -> Numbers:
     return np.stack([*affine, np.where(contrasts < 0.2, 0.8 + 0.4 * contrast, 1)], 1)
 
 
-def draw_simclr(uniforms: Numbers, *, colour: bool) -> Numbers:
+def draw_simclr(uniforms: Uniforms, *, colour: bool) -> Draws:
     """A resized crop, flips, intensity and blur; for colour images, saturation, hue and greyscale too."""
     area, aspect, left, top, flip_x, flip_y, jitters, contrast, gain, blurs, blur, *tints = uniforms.T
     area, aspect = 0.2 + 0.8 * area, (4 / 3) ** (2 * aspect - 1)
@@ -41,7 +42,7 @@ def draw_simclr(uniforms: Numbers, *, colour: bool) -> Numbers:
         *(upright, np.where(flip_y < 0.5, -height, height), (1 - height) * (2 * top - 1)),
     ]
 
-    def jitter(uniform: Numbers, reach: float) -> Numbers:
+    def jitter(uniform: Uniforms, reach: float) -> Draws:
         return np.where(jitters < 0.8, reach * (2 * uniform - 1), 0)
 
     sigma = np.where(blurs < 0.5, 0.1 + 1.9 * blur, 0) / 224  # As a fraction of the side.

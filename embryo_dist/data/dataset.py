@@ -37,7 +37,7 @@ class ShardDataset(Dataset[tuple[Tensor, int]]):
         chosen = choose_task(open_shards(location), task, hpi, positive)
         self._shards, self._rows = chosen.shards, chosen.rows(split)
         self.transform = transform
-        self.classes = chosen.classes
+        self.classes = chosen.target.classes
         """The positive class is the last."""
         self.labels = chosen.labels(self._rows)
         self.samples = chosen.shards.samples.iloc[self._rows].reset_index(drop=True)

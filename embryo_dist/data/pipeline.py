@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from embryo_dist.config.schema import nearest
-from embryo_dist.data.augment import Numbers
+from embryo_dist.data.augment import Uniforms
 from embryo_dist.errors import UserError
 from embryo_dist.shards.reading import Pixels
 
@@ -19,7 +19,7 @@ import albumentations
 Transforms = Mapping[str, Mapping[str, Any] | None]
 
 
-def make_views(transforms: Transforms, pixels: Pixels, uniforms: Numbers) -> Pixels:
+def make_views(transforms: Transforms, pixels: Pixels, uniforms: Uniforms) -> Pixels:
     """Views [n, views, size, size, channels] of `pixels`, each seeded by its own `uniforms`."""
     pipeline = _compose(transforms)  # It holds the generator, so threads cannot share one.
     views = np.empty((*uniforms.shape[:2], *pixels.shape[1:]), np.uint8)

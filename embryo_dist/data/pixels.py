@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from embryo_dist.config.training import Switch
 from embryo_dist.distributed.world import World
 from embryo_dist.shards.reading import Shards
+from embryo_dist.stats.bootstrap import Indices
 from embryo_dist.terminal import track
-
-Rows = NDArray[np.int64]
 
 ROOM = 0.15
 """The fraction of a device's memory that resident samples may take."""
@@ -28,7 +26,7 @@ class Streamed:
     shards: Shards
     device: torch.device
 
-    def read(self, rows: Rows) -> Tensor:
+    def read(self, rows: Indices) -> Tensor:
         """Pixels on the host, ready to be copied to the device without waiting."""
         pixels = torch.empty(
             len(rows), *self.shards.shape, dtype=torch.uint8, pin_memory=self.device.type == "cuda"
@@ -39,20 +37,20 @@ class Streamed:
 
 @dataclass(frozen=True, eq=False)
 class Resident:
-    rows: Rows
+    rows: Indices
     pixels: Tensor
 
-    def read(self, rows: Rows) -> Tensor:
+    def read(self, rows: Indices) -> Tensor:
         return self.pixels[send(torch.from_numpy(self.rows.searchsorted(rows)), self.pixels.device)]
 
 
-Store = Streamed | Resident
+Source = Streamed | Resident
 
 _loaded: dict[tuple[str, bytes, torch.device], Resident] = {}
 """The latest resident samples, which a sweep's next trial in this process finds waiting."""
 
 
-def open_store(shards: Shards, rows: Rows, stream: Switch, world: World) -> Store:
+def open_pixels(shards: Shards, rows: Indices, stream: Switch, world: World) -> Source:
     rows, streamed = np.unique(rows), Streamed(shards, world.device)
     if stream == "always" or (stream == "auto" and len(rows) * np.prod(shards.shape) > _room(world.device)):
         return streamed

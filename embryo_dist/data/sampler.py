@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from embryo_dist.data.augment import UNIFORMS, Numbers
+from embryo_dist.data.augment import UNIFORMS, Uniforms
 from embryo_dist.distributed.world import World
 
 
@@ -62,7 +62,7 @@ class BatchSampler:
         epoch, index = divmod(step, self.steps_per_epoch)
         return _shuffled(self.samples, self.seed, epoch)[index * self.batch_size :][: self.batch_size]
 
-    def uniforms(self, step: int, views: int) -> Numbers:
+    def uniforms(self, step: int, views: int) -> Uniforms:
         """[positions, views, UNIFORMS]: the step's stretch of one stream of numbers for the epoch."""
         epoch, index = divmod(step, self.steps_per_epoch)
         stream = np.random.PCG64([self.seed, epoch, 1]).advance(index * self.batch_size * views * UNIFORMS)

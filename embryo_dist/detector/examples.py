@@ -114,7 +114,7 @@ def _marked(config: DetectorConfig, table: Path) -> Iterator[Example]:
         except (Unreadable, OSError) as error:
             cause = getattr(error, "strerror", None) or error
             raise UserError(
-                f"Row {line} of {table} names {path} ({cause}): mend the row or --images."
+                f"Row {line} of {table} names {path} ({cause}): fix the row or --images."
             ) from None
         height, width = frame.shape
         if box and not (0 <= box[0] <= width and 0 <= box[1] <= height and 4 < box[2] <= max(width, height)):

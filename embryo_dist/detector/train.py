@@ -1,4 +1,4 @@
-"""The `shards detector` command: the detection CNN as one more lesson for the loop."""
+"""The `shards detector` command: train the detection CNN with the one loop."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ from embryo_dist.data.sampler import BatchSampler
 from embryo_dist.detector.examples import Example, find_examples
 from embryo_dist.detector.model import Detector, save_detector
 from embryo_dist.detector.views import make_pipeline, make_view, painted_out
-from embryo_dist.distributed.engine import Tensors
+from embryo_dist.distributed.engine import Weights
 from embryo_dist.distributed.launch import Metrics
 from embryo_dist.distributed.signals import stop_request
 from embryo_dist.distributed.world import World, alone
@@ -32,9 +32,8 @@ from embryo_dist.outputs import DETECTOR, claimed
 from embryo_dist.runs import Run
 from embryo_dist.terminal import say
 from embryo_dist.training.fast.graph import capturable_stream
-from embryo_dist.training.lesson import Lesson
 from embryo_dist.training.loop import fit
-from embryo_dist.training.step import Objective
+from embryo_dist.training.spec import TrainSpec, Validation
 
 BATCH, STEPS_AN_EPOCH, LR = 32, 100, 4e-3
 BOX_WEIGHT = 10
@@ -55,8 +54,8 @@ def train_detector(config: DetectorConfig) -> Path:
             for _ in _train(run, examples, config, World(device, stop=stop)):
                 pass
         last = run.metrics()[-1]
-        figures = {name.removeprefix("val_"): last[name] for name in last if name.startswith("val_")}
-        write_text(run.results_file, json.dumps({"val": figures}, indent=2) + "\n")
+        metrics = {name.removeprefix("val_"): last[name] for name in last if name.startswith("val_")}
+        write_text(run.results_file, json.dumps({"val": metrics}, indent=2) + "\n")
         shutil.rmtree(run.checkpoints)
     say(f"Wrote {run.folder}: give it to `shards build` and `predict` as --detector.")
     return run.folder
@@ -84,18 +83,19 @@ def _train(run: Run, examples: list[Example], config: DetectorConfig, world: Wor
     say(f"detector: {len(train)} frames to train on ({empty} of empty wells), {len(val)} held out")
 
     torch.manual_seed(config.seed)
-    schedule = BatchSampler(BATCH * STEPS_AN_EPOCH, BATCH, BATCH, config.epochs, config.seed, world)
+    sampler = BatchSampler(BATCH * STEPS_AN_EPOCH, BATCH, BATCH, config.epochs, config.seed, world)
     detector = Detector().eval()
-    lesson = Lesson(
+    spec = TrainSpec(
         network=Detector(),
-        objective=Objective(1, lambda pixels, _draws: as_images(pixels), detection_loss),
-        schedule=schedule,
-        batches=partial(_batches, train, schedule),
-        lr=lambda step: LR * (1 + math.cos(math.pi * step / schedule.steps)) / 2,
+        transform=as_images,
+        loss=detection_loss,
+        sampler=sampler,
+        batches=partial(_batches, train, sampler),
+        lr=lambda step: LR * (1 + math.cos(math.pi * step / sampler.steps)) / 2,
         validate=partial(_validate, detector, _with_emptied(val)),
     )
     # The host's augmentation sets the pace, so a CUDA graph would gain nothing.
-    detector.load_state_dict((yield from fit(lesson, run, Execution(cuda_graph=False))))
+    detector.load_state_dict((yield from fit(spec, run, Execution(cuda_graph=False))))
     save_detector(detector, run.model_file)
 
 
@@ -105,13 +105,13 @@ def _tensors(examples: list[Example]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(pixels), torch.tensor(targets)
 
 
-def _batches(examples: list[Example], schedule: BatchSampler, steps: range) -> Iterator[Batch]:
-    pipeline, device = make_pipeline(), schedule.world.device
+def _batches(examples: list[Example], sampler: BatchSampler, steps: range) -> Iterator[Batch]:
+    pipeline, device = make_pipeline(), sampler.world.device
     for step in steps:
-        rng = np.random.default_rng([schedule.seed, step])
+        rng = np.random.default_rng([sampler.seed, step])
         views = [make_view(examples[at], pipeline, rng) for at in rng.integers(len(examples), size=BATCH)]
         pixels, targets = _tensors(views)
-        yield Batch(pixels.to(device), torch.empty(BATCH, 1, 0), targets.to(device))
+        yield Batch((pixels.to(device),), targets.to(device))
 
 
 def _with_emptied(examples: list[Example]) -> list[Example]:
@@ -124,17 +124,18 @@ def _with_emptied(examples: list[Example]) -> list[Example]:
 
 
 @torch.no_grad()
-def _validate(detector: Detector, examples: list[Example], weights: Tensors) -> tuple[None, Metrics]:
-    """Figures to watch, and no score: the learning rate falls to zero, so the last epoch is kept."""
+def _validate(detector: Detector, examples: list[Example], weights: Weights) -> Validation:
+    """Metrics to watch, and no score: the learning rate falls to zero, so the last epoch is kept."""
     if not any(example.box for example in examples):
-        return None, {}
+        return Validation(None, {})
     detector.load_state_dict(weights)
     pixels, targets = _tensors(examples)
     outputs = torch.cat([detector(as_images(part)) for part in pixels.split(BATCH)])
     present = targets[:, 0] == 1
     errors = FRAME * (outputs - targets)[present, 1:3].norm(dim=1)
-    return None, {
+    metrics = {
         "val_median_error": errors.median().item(),
         "val_worst_error": errors.max().item(),
         "val_presence_accuracy": ((outputs[:, 0] >= 0) == present).float().mean().item(),
     }
+    return Validation(None, metrics)

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from embryo_dist.data.task import Task
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.scores import Indices
 from embryo_dist.evaluation.seen import UNKNOWN, is_of
 from embryo_dist.formatting import sample_noun
 from embryo_dist.shards.copies import find_copies, image_hashes
 from embryo_dist.shards.identifiers import among
 from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.shards.reading import Shards
+from embryo_dist.stats.bootstrap import Indices
 
 TRAIN, VAL, TEST = range(3)
 """Indices into `SPLITS`. A patient can serve no later split than the earliest in which she has served."""

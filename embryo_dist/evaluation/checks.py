@@ -12,6 +12,7 @@ from embryo_dist.models.saved import Card
 from embryo_dist.runs import ModelSource
 from embryo_dist.shards.channels import converted
 from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.targets.target import Target
 
 
 def check_report_options(shards: Shards, options: ReportOptions) -> None:
@@ -30,14 +31,16 @@ def check_report_options(shards: Shards, options: ReportOptions) -> None:
 
 def matching_task(card: Card, shards: Shards) -> tuple[Task, tuple[str, ...]]:
     """A model's task on any shards, with a sentence for each way in which they were made differently."""
-    task = labelled_task(card)
+    (target,) = targets_of(card)
     stored, shards = shards.manifest.preprocessing, converted(shards, card.preprocessing)
     hpi, notes = matching_time(card, shards)
     if _form(stored) != _form(card.preprocessing):
         notes += (f"These shards hold {_form(stored)}, and are read as {_form(card.preprocessing)}.",)
-    if task not in shards.manifest.labels:
-        raise UserError(f"These shards have no column {task}, the model's task: build them with that label.")
-    return Task(shards, task, hpi, card.classes), notes
+    if target.name not in shards.manifest.labels:
+        raise UserError(
+            f"These shards have no column {target.name}, the model's task: build them with that label."
+        )
+    return Task(shards, target, hpi), notes
 
 
 def matching_time(card: Card, shards: Shards) -> tuple[float | None, tuple[str, ...]]:
@@ -72,10 +75,10 @@ def shards_for(source: ModelSource, data: str | None) -> Shards:
     return open_shards(location)
 
 
-def labelled_task(card: Card) -> str:
-    if card.task is None:
+def targets_of(card: Card) -> tuple[Target, ...]:
+    if not card.targets:
         raise UserError("This model was trained without labels and gives no score: `train --init` from it.")
-    return card.task
+    return card.targets
 
 
 def _form(stored: Preprocessing) -> str:

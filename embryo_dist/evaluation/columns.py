@@ -5,9 +5,9 @@ import pandas as pd
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.scores import IDENTIFIERS
 from embryo_dist.shards.manifest import TRAILING_COLUMNS
 from embryo_dist.targets.grades import merits
+from embryo_dist.targets.scores import IDENTIFIERS
 
 MOST_GROUPS = 100
 MOST_UNBANDED = 8

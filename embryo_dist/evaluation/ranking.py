@@ -6,22 +6,23 @@ import numpy as np
 import pandas as pd
 from scipy.stats import rankdata
 
-from embryo_dist.evaluation.bootstrap import (
+from embryo_dist.stats.bootstrap import (
     Estimate,
+    Floats,
     estimate,
     estimate_share,
     mean_draws,
     resample,
     tabulate,
 )
-from embryo_dist.evaluation.scores import Floats, Scores, cycles
+from embryo_dist.targets.scores import Scores, cycles
 
 NO_CHOICE = "no cycle has both a positive embryo and another"
 
 
 def choices(scores: Scores, score: Floats) -> pd.DataFrame:
     """How `score` does in each cycle that has both a positive embryo and another."""
-    table = pd.DataFrame({"patient": scores.patients, "positive": scores.positive, "score": score})
+    table = pd.DataFrame({"patient": scores.patients, "positive": scores.observed == 1, "score": score})
     cycle = cycles(scores.samples)
     within = table.groupby(cycle)["score"]
     table["rank"] = within.rank() * table["positive"]

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,35 +11,39 @@ import pandas as pd
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.data.task import Task
 from embryo_dist.evaluation.blind import SEEN
-from embryo_dist.evaluation.bootstrap import (
+from embryo_dist.evaluation.columns import column, grades, groups
+from embryo_dist.evaluation.metrics import baseline, differences, estimates, measure
+from embryo_dist.evaluation.ranking import NO_CHOICE, choice_draws, choices, ranking
+from embryo_dist.files import write_text
+from embryo_dist.formatting import cohort
+from embryo_dist.models.saved import load_card
+from embryo_dist.runs import ModelSource, Run
+from embryo_dist.shards.manifest import SPLITS, Manifest
+from embryo_dist.shards.reading import Shards
+from embryo_dist.stats.bootstrap import (
     Estimate,
+    Floats,
     estimate,
     estimate_share,
     mean_draws,
     resample,
     tabulate,
 )
-from embryo_dist.evaluation.columns import column, grades, groups
-from embryo_dist.evaluation.metrics import TITLES, baseline, measure, weighted_auc
-from embryo_dist.evaluation.ranking import NO_CHOICE, choice_draws, choices, ranking
-from embryo_dist.evaluation.scores import Floats, Scores
-from embryo_dist.files import write_text
-from embryo_dist.formatting import cohort, sample_noun
-from embryo_dist.models.saved import Card
-from embryo_dist.runs import ModelSource, Run
-from embryo_dist.shards.manifest import SPLITS, Manifest
-from embryo_dist.shards.reading import Shards
+from embryo_dist.stats.concordance import weighted_auc
+from embryo_dist.tables import read_table
+from embryo_dist.targets.scores import Scores, from_table
+from embryo_dist.targets.target import Basis, Target
 from embryo_dist.terminal import say
 
 
 def subject(
-    sources: Sequence[ModelSource], card: Card, shards: Shards, split: str, notes: Sequence[str]
+    sources: Sequence[ModelSource], target: Target, shards: Shards, split: str, notes: Sequence[str]
 ) -> dict[str, Any]:
-    """What the figures are of."""
+    """What the metrics are of."""
     return {
-        "task": card.task,
-        "classes": list(card.classes),
-        "positive": card.classes[-1],
+        "task": target.name,
+        "classes": list(target.classes),
+        "positive": target.classes[-1],
         "runs": [str(source.path) for source in sources],
         "shards": shards.fingerprint,
         "group_by": shards.manifest.group_by,
@@ -51,7 +54,7 @@ def subject(
 
 
 def assess(scores: Scores, everyone: pd.DataFrame, options: ReportOptions) -> dict[str, Any]:
-    """All test figures. `scores.samples` are rows of `everyone`, which settles how a column is read."""
+    """All test metrics. `scores.samples` are rows of `everyone`, which settles how a column is read."""
     subgroups = {}
     for name in options.subgroups:
         members = groups(everyone, name)[scores.samples.index]
@@ -75,8 +78,8 @@ def assess(scores: Scores, everyone: pd.DataFrame, options: ReportOptions) -> di
 
 def overestimate(scores: Scores) -> Estimate:
     """Calibration in the large: the mean score minus the share of positives."""
-    draws = mean_draws(scores.patients, scores.score - scores.positive)
-    return estimate(draws, len(set(scores.patients)), "there are no labels")
+    draws = mean_draws(scores.patients, scores.score - scores.observed)
+    return estimate(draws, scores.count_patients(), "there are no labels")
 
 
 def reliability(scores: Scores) -> list[dict[str, Any]]:
@@ -84,8 +87,8 @@ def reliability(scores: Scores) -> list[dict[str, Any]]:
     found = []
     for rows in np.array_split(np.argsort(scores.score), np.clip(len(scores) // 10, 2, 10)):
         if len(part := scores.take(rows)):
-            draws = mean_draws(part.patients, part.positive)
-            share = estimate_share(draws, len(set(part.patients)), "", len(part))
+            draws = mean_draws(part.patients, part.observed)
+            share = estimate_share(draws, part.count_patients(), "", len(part))
             found.append({
                 "score": part.score.mean().item(),
                 "observed": share.value,
@@ -100,47 +103,50 @@ def against(scores: Scores, grade: pd.Series, order: str | None) -> dict[str, An
     everyone = grade[scores.samples.index].to_numpy(float)
     graded, theirs = scores.take(~np.isnan(everyone)), everyone[~np.isnan(everyone)]
 
+    positive = graded.observed == 1
+
     def draws(score: Floats) -> dict[str, Floats]:
-        overall = resample(graded.patients, lambda w: {"auc": weighted_auc(graded.positive, score, w)})
+        overall = resample(graded.patients, lambda w: {"auc": weighted_auc(positive, score, w)})
         return overall | choice_draws(choices(graded, score))
 
     ours, clinic = draws(graded.score), draws(theirs)
     if order is None:  # Grade 1 may be the best. Reading it backwards would hand the model a false win.
         order = "lower is better" if clinic["auc"][0] < 0.5 else "higher is better"
         clinic = draws(-theirs) if clinic["auc"][0] < 0.5 else clinic
-    choosing = choices(graded, theirs)["patient"].nunique(), NO_CHOICE
-    rarer = min(len(set(graded.patients[side])) for side in (graded.positive, ~graded.positive))
-    noun = sample_noun(scores.card.preprocessing)
-    why = f"the graded {noun}s are all of one class" if len(graded) else f"no {noun} has this grade"
-    grounds = {"auc": (rarer, why), "concordance": choosing, "top_positive": choosing}
+    choosing = Basis(choices(graded, theirs)["patient"].nunique(), NO_CHOICE, np.inf)
+    rarer = min(graded.count_patients(side) for side in (positive, ~positive))
+    why = (
+        f"the graded {scores.noun}s are all of one class"
+        if len(graded)
+        else f"no {scores.noun} has this grade"
+    )
+    bases = {"auc": Basis(rarer, why, np.inf), "concordance": choosing, "top_positive": choosing}
     return {
         "embryos": len(graded),
         "order": order,
-        "model": tabulate({name: estimate_share(ours[name], *grounds[name]) for name in grounds}),
-        "column": tabulate({name: estimate_share(clinic[name], *grounds[name]) for name in grounds}),
-        "difference": tabulate({
-            name: estimate(ours[name] - clinic[name], *grounds[name]) for name in grounds
-        }),
-    }  # fmt: skip
+        "model": tabulate(estimates(ours, bases)),
+        "column": tabulate(estimates(clinic, bases)),
+        "difference": differences(ours, clinic, bases),
+    }
 
 
 def aggregate(scores: Scores, name: str) -> dict[str, Any]:
-    """The figures for whole slides, each with its tiles' mean probabilities and their commonest label."""
+    """The metrics for whole slides, each with its tiles' mean probabilities and their commonest label."""
     parts = scores.take((column(scores.samples, name) != "").to_numpy())
-    _, first, whole = np.unique(
-        column(parts.samples, name).to_numpy(), return_index=True, return_inverse=True
+    whole = column(parts.samples, name).to_numpy()
+    votes = (
+        pd.DataFrame({"whole": whole, "label": parts.labels})
+        .reset_index()
+        .groupby(["whole", "label"])["index"]
     )
-    votes, sums = np.zeros((2, len(first), len(scores.card.classes)))
-    np.add.at(votes, (whole, parts.labels), 1)
-    np.add.at(sums, whole, parts.probabilities)
-    wholes = replace(
-        parts.take(first), labels=votes.argmax(1), probabilities=sums / votes.sum(1, keepdims=True)
-    )
+    commonest = votes.first()[votes.size().groupby("whole").idxmax()].to_numpy(int)
+    outputs = pd.DataFrame(parts.outputs).groupby(whole).mean().to_numpy()
+    wholes = Scores.of(scores.target, parts.samples.iloc[commonest], outputs)
     return {
         **measure(wholes),
         "baseline": baseline(wholes),
         "by": name.lower(),
-        "mixed": int(((votes > 0).sum(1) > 1).sum()),
+        "mixed": int((votes.size().groupby("whole").size() > 1).sum()),
         "left_out": len(scores) - len(parts),
     }
 
@@ -150,7 +156,7 @@ def sizes(task: Task, split: str) -> dict[str, dict[str, Any]]:
     found = {}
     for name in ("all",) if split == "all" else SPLITS:
         samples = task.shards.samples.iloc[task.rows(name)]
-        counts = {label: int((samples[task.column] == label).sum()) for label in task.classes}
+        counts = {label: int((samples[task.target.name] == label).sum()) for label in task.target.classes}
         found[name] = {"patients": samples["patient"].nunique(), "counts": counts}
     return found
 
@@ -162,15 +168,17 @@ def left_out(task: Task) -> dict[str, Any]:
         samples = samples[samples["hpi"] == task.hpi]
         times = pd.to_numeric(rejected["hpi"])
         rejected = rejected[times.isna() | (times == task.hpi)]
-    labels = rejected.drop_duplicates("embryo").reindex(columns=[task.column], fill_value="")[task.column]
-    unlabelled = samples["split"][samples[task.column] == ""]
-    seen = samples[task.column][samples["split"] == SEEN]
+    labels = rejected.drop_duplicates("embryo").reindex(columns=[task.target.name], fill_value="")[
+        task.target.name
+    ]
+    unlabelled = samples["split"][samples[task.target.name] == ""]
+    seen = samples[task.target.name][samples["split"] == SEEN]
     return {
         "unlabelled": {split: int((unlabelled == split).sum()) for split in SPLITS},
-        "kept": {name: int((samples[task.column] == name).sum()) for name in task.classes},
-        "seen": {name: int((seen == name).sum()) for name in task.classes},
-        "rejected": {name: int((labels == name).sum()) for name in task.classes},
-        "rejected_unlabelled": int((~labels.isin(task.classes)).sum()),
+        "kept": {name: int((samples[task.target.name] == name).sum()) for name in task.target.classes},
+        "seen": {name: int((seen == name).sum()) for name in task.target.classes},
+        "rejected": {name: int((labels == name).sum()) for name in task.target.classes},
+        "rejected_unlabelled": int((~labels.isin(task.target.classes)).sum()),
     }
 
 
@@ -179,12 +187,18 @@ def write_results(results: dict[str, Any], folder: Path) -> None:
     write_text(Run(folder).results_file, text + "\n")
 
 
-def say_figures(figures: dict[str, Any], heading: str, manifest: Manifest) -> None:
+def say_metrics(metrics: dict[str, Any], target: Target, heading: str, manifest: Manifest) -> None:
     """Print a block of results.json: the metrics of some samples, or the differences between two runs."""
-    form = "{:.3f}" if "patients" in figures else "{:+.3f}"
-    whom = f": {cohort(figures, manifest)}" if "patients" in figures else ""
+    form = "{:.3f}" if "patients" in metrics else "{:+.3f}"
+    whom = f": {cohort(metrics, manifest)}" if "patients" in metrics else ""
     say(f"{heading}{whom} ({'synthetic; ' * manifest.synthetic}95% intervals)")
-    for name, title in TITLES.items():
-        value, interval = figures[name], figures["intervals"][name]
-        beside = " to ".join(map(form.format, interval)) if interval else figures["reasons"][name]
+    for name, title in target.titles.items():
+        value, interval = metrics[name], metrics["intervals"][name]
+        beside = " to ".join(map(form.format, interval)) if interval else metrics["reasons"][name]
         say(f"  {title:12} {'    -' if value is None else form.format(value)}  ({beside})")
+
+
+def read_scores(run: Run, split: str) -> list[Scores]:
+    """A finished run's `val` or `test` scores, from its predictions.csv."""
+    table = read_table(run.predictions_file)
+    return from_table(load_card(run.model_file).targets, table[table["split"] == split])

@@ -54,7 +54,7 @@ def select(
             trained = home.config()
             task = refolded(task, trained.folds, trained.fold) if trained.folds else task
             task, left_out = leave_out_seen(task, overlap, "val")
-            notes += (*home.results()["notes"], *left_out)
+            notes += (*home.provenance()["notes"], *left_out)
         else:
             notes += overlap.notes
         task, left_out = blind(task, together, split)

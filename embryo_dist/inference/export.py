@@ -25,6 +25,7 @@ from embryo_dist.models.encoder import as_images
 from embryo_dist.models.features import over_symmetries
 from embryo_dist.models.saved import Card, Model
 from embryo_dist.outputs import EXPORT, check_output
+from embryo_dist.targets.binary import Binary
 from embryo_dist.terminal import say
 
 TOLERANCE = 1e-3
@@ -38,7 +39,7 @@ class _Scorer(nn.Module):
         self.model = model
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return over_symmetries(self.model, as_images(pixels)).softmax(1)
+        return self.model.activate(over_symmetries(self.model, as_images(pixels)))[0]
 
 
 def export(config: ExportConfig) -> Path:
@@ -101,19 +102,22 @@ def _graph(scorer: _Scorer, example: Tensor, description: str) -> bytes:
 
 
 def _describe(card: Card) -> dict[str, Any]:
-    stored = card.preprocessing
+    stored, (target,) = card.preprocessing, card.targets
     return {
         "embryo-dist": __version__,
-        "task": card.task,
+        "task": target.name,
         "hpi": card.hpi,
-        "classes": card.classes,
-        "positive": card.classes[-1],
-        "calibrated": card.calibrated,
+        "classes": target.classes,
+        "positive": target.classes[-1],
+        "calibrated": target.calibrated,
         **(
-            {"threshold": card.threshold, "call": "positive where its probability is at least the threshold"}
-            if len(card.classes) == 2
+            {
+                "threshold": target.threshold,
+                "call": "positive where its probability is at least the threshold",
+            }
+            if isinstance(target, Binary)
             else {
-                "prevalence": card.prevalence or [1 / len(card.classes)] * len(card.classes),
+                "prevalence": to_values(target.with_mean_rule([target]))["prevalence"],
                 "call": "the class with the highest probability / prevalence",
             }
         ),
@@ -124,7 +128,7 @@ def _describe(card: Card) -> dict[str, Any]:
             "channels": "red, green, blue" if stored.colour else "grey focal planes, rising",
             "content": f"{framing(stored, card.hpi)}: a sample as `shards build` stores it",
         },
-        "output": {"name": "probabilities", "type": "float32", "shape": ["embryos", len(card.classes)]},
+        "output": {"name": "probabilities", "type": "float32", "shape": ["embryos", len(target.classes)]},
         "in_the_graph": "scaling, normalisation, the mean over 8 flips and quarter turns, calibration",
         "preprocessing": to_values(stored) | {"hpi": card.hpi},
     }

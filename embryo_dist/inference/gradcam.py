@@ -7,25 +7,27 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from embryo_dist.evaluation.scores import Indices
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.features import FLIPS, symmetries
 from embryo_dist.models.layers import as_map
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Pixels
+from embryo_dist.stats.bootstrap import Floats
 
 AT_ONCE = 2
 
 
-def grad_cam(model: Model, pixels: Pixels, classes: Indices) -> NDArray[np.float32]:
-    """For stored `pixels` [n, size, size, channels], a map [n, size, size] in 0..1 for each one's class."""
+def grad_cam(model: Model, pixels: Pixels, predictions: Floats, target: int = 0) -> NDArray[np.float32]:
+    """For stored `pixels`, a map [n, size, size] in 0..1 of the evidence for each prediction."""
     layer = _last_spatial_layer(model, pixels.shape[1])
+    before, after = sum(model.widths[:target]), sum(model.widths[target + 1 :])
+    directions = np.pad(model.card.targets[target].direction(predictions), ((0, 0), (before, after)))
     maps = np.empty(pixels.shape[:3], np.float32)
     for start in range(0, len(pixels), AT_ONCE):
         batch = slice(start, start + AT_ONCE)
         images = as_images(torch.tensor(pixels[batch], device=model.encoder.mean.device))
         # The 8 views that the score averages. Their mean also undoes the shift that strided layers leave.
-        each = _evidence(model, layer, symmetries(images), np.tile(classes[batch], 8))
+        each = _evidence(model, layer, symmetries(images), np.tile(directions[batch], (8, 1)))
         each = each.unflatten(0, (2, len(FLIPS), -1))
         upright, transposed = torch.stack([each[:, n].flip(axes) for n, axes in enumerate(FLIPS)]).sum(0)
         heat = (upright + transposed.mT).relu()
@@ -47,8 +49,8 @@ def overlay(image: Pixels, heat: NDArray[np.float32]) -> Pixels:
 
 
 @torch.enable_grad()
-def _evidence(model: Model, layer: nn.Module, images: Tensor, classes: Indices) -> Tensor:
-    """Each pixel's evidence for or against its image's class, [n, size, size]: 0 if `layer` has no map."""
+def _evidence(model: Model, layer: nn.Module, images: Tensor, directions: Floats) -> Tensor:
+    """Each pixel's push on the logits along `directions`, [n, size, size]: 0 if `layer` has no map."""
     kept: list[Tensor] = []
 
     def keep(_module: nn.Module, _inputs: object, output: object) -> object:
@@ -62,8 +64,7 @@ def _evidence(model: Model, layer: nn.Module, images: Tensor, classes: Indices) 
         logits = torch.func.functional_call(model, frozen, images)
     if not logits.requires_grad:
         return torch.zeros_like(images[:, 0])
-    margins = logits - logits.mean(1, keepdim=True)
-    (gradient,) = torch.autograd.grad(margins[range(len(images)), classes.tolist()].sum(), kept[-1])
+    (gradient,) = torch.autograd.grad((logits * logits.new_tensor(directions)).sum(), kept[-1])
     activation, gradient = (as_map(model.encoder, tensor) for tensor in (kept[-1].detach(), gradient))
     # What all places share marks none of them, and would leave one class all red and the other blank.
     activation = activation - activation.mean((2, 3), keepdim=True)
@@ -83,5 +84,5 @@ def _last_spatial_layer(model: Model, size: int) -> nn.Module:
     ]
     layers += reversed([module for module in modules.values() if isinstance(module, nn.Conv2d)])
     noise = torch.rand(1, len(encoder.mean), size, size, generator=torch.Generator().manual_seed(0))
-    noise, first_class = noise.to(encoder.mean), np.zeros(1, np.int64)
-    return next((layer for layer in layers if _evidence(model, layer, noise, first_class).any()), layers[0])
+    noise, first = noise.to(encoder.mean), np.eye(1, sum(model.widths))
+    return next((layer for layer in layers if _evidence(model, layer, noise, first).any()), layers[0])

@@ -15,11 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from embryo_dist.evaluation.scores import Indices
 from embryo_dist.models.encoder import as_images
 from embryo_dist.models.features import Reader
 from embryo_dist.models.saved import Model
 from embryo_dist.shards.reading import Shards
+from embryo_dist.stats.bootstrap import Indices
 
 Summary = dict[str, Tensor]
 """Means, spreads, principal axes and limits. It is empty for a model that had too few embryos."""

@@ -18,7 +18,6 @@ from embryo_dist.config.evaluation import PredictConfig
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.distributed.world import alone
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.scores import Floats, call, cycles, logits
 from embryo_dist.files import atomic, make_folder
 from embryo_dist.formatting import sample_noun
 from embryo_dist.inference.ensemble import combine, meaning, open_model, stages
@@ -31,7 +30,9 @@ from embryo_dist.models.features import over_symmetries, repeatable, samples_at_
 from embryo_dist.models.saved import Card, Model
 from embryo_dist.outputs import check_output, gradcam_pictures, scores_table
 from embryo_dist.shards.reading import Pixels
+from embryo_dist.stats.bootstrap import Floats
 from embryo_dist.tables import write_table
+from embryo_dist.targets.scores import cycles
 from embryo_dist.terminal import counted, say
 
 OUTLIER = "unlike the training images"
@@ -50,7 +51,7 @@ class Met(NamedTuple):
 class Scored(NamedTuple):
     """What one model made of one embryo."""
 
-    probabilities: Floats
+    outputs: Floats
     excess: float
     """Above 1 for an outlier."""
     timed: bool
@@ -80,13 +81,10 @@ def predict(config: PredictConfig) -> pd.DataFrame:
             "tells the embryos, planes and times apart as it did for the shards."
         )
     found = {model: [scores[model][embryo] for embryo in read] for model in models}
-    probabilities = [
-        np.reshape([each.probabilities for each in found[model]], (-1, len(model.card.classes)))
-        for model in models
-    ]
+    outputs = [np.reshape([each.outputs for each in found[model]], (-1, model.widths[0])) for model in models]
     first_stage = [models[index] for index in next(iter(stages(cards).values()))]
     embryos.loc[read, "reason"] = doubts = _doubts(found, first_stage)
-    combined = combine(cards, probabilities).set_axis(read)
+    combined = combine(cards, outputs).set_axis(read)
     table = _ranked(embryos, combined if config.score_all else combined[doubts == ""])
     write_table(table, config.out)
 
@@ -132,7 +130,7 @@ def _limitations(found: dict[Model, list[Scored]], first_stage: list[Model]) -> 
         if not all(each.timed for each in found[model])
     ]
     notes += [no_limits(model) for model in first_stage if not model.summary]
-    if not all(model.card.calibrated for model in found):
+    if not all(target.calibrated for model in found for target in model.card.targets):
         notes += [
             "A model had too little validation data for calibration: trust its order, not its probabilities."
         ]
@@ -178,9 +176,9 @@ def _score(
             timed = [_is_timed(sample, preprocessing, config.hpi) for sample in samples]
             found = []
             for model in models:
-                probabilities, excesses = _forward(model, pixels)
-                scores[model].update(zip(names, map(Scored, probabilities, excesses, timed), strict=True))
-                found.append(probabilities)
+                outputs, excesses = _forward(model, pixels)
+                scores[model].update(zip(names, map(Scored, outputs, excesses, timed), strict=True))
+                found.append(outputs)
             if pictures:
                 _write_gradcams(models, found, names, pixels, pictures)
     return scores
@@ -194,20 +192,21 @@ def _is_timed(sample: Sample, preprocessing: Preprocessing, declared: float | No
 
 @torch.no_grad()
 def _forward(model: Model, pixels: Pixels) -> tuple[Floats, list[float]]:
-    """Each sample's probabilities, and its excess."""
+    """Each sample's outputs, and its excess."""
     images = as_images(torch.as_tensor(pixels, device=model.encoder.mean.device))
     with repeatable():
         features = over_symmetries(model.encoder, images)
     excesses = excess(model.summary, pixels.__getitem__, np.arange(len(pixels)), features)
-    return logits(model, features).softmax(1).numpy(), excesses.tolist()
+    return model.outputs(features)[0], excesses.tolist()
 
 
 def _write_gradcams(
     models: list[Model], found: list[Floats], names: list[str], pixels: Pixels, folder: Path
 ) -> None:
-    """A picture for each embryo: the sample, then each model's evidence for its call."""
+    """A picture for each embryo: the sample, then each model's evidence for its prediction."""
     maps = [
-        grad_cam(model, pixels, call(model.card, each)) for model, each in zip(models, found, strict=True)
+        grad_cam(model, pixels, model.card.targets[0].predict(each))
+        for model, each in zip(models, found, strict=True)
     ]
     for name, sample, *heats in zip(names, pixels, *maps, strict=True):
         image = visible(sample, models[0].card.preprocessing.colour)

@@ -80,8 +80,3 @@ def _repulsion(z: Tensor, mine: slice, temperature: float) -> Tensor:
     recomputed = partial(checkpoint, block, use_reentrant=False, preserve_rng_state=False)
     bounds = [*range(mine.start, mine.stop, height), mine.stop]
     return torch.cat([recomputed(z, start, stop) for start, stop in pairwise(bounds)])
-
-
-def cross_entropy(outputs: Tensor, labels: Tensor, mine: slice, *, class_weights: Tensor) -> Tensor:
-    losses = F.cross_entropy(outputs, labels, class_weights, reduction="none")
-    return losses[mine].sum() / len(labels)

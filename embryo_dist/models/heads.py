@@ -1,6 +1,7 @@
 """The projection heads of Payá et al., from features to the space where the loss is taken."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -49,3 +50,11 @@ class RandomFourier(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return torch.cos(features @ self.directions + self.phases)
+
+
+HEADS: dict[str, Callable[[int, Callable[[], Tensor], int], nn.Module]] = {
+    "mlp": lambda width, features, seed: mlp(width),
+    "kmeans": lambda width, features, seed: Clustering(k_means(features(), seed)),
+    "rff": lambda width, features, seed: RandomFourier(width),
+}
+"""Each is made from the encoder's width, a function that gives some samples' features, and the seed."""

@@ -2,16 +2,24 @@
 
 import json
 from pathlib import Path
+from typing import Annotated, Any
 
+import pandas as pd
+import torch
+from pydantic import BeforeValidator, SerializeAsAny
 from torch import Tensor, nn
 
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import record, to_values
+from embryo_dist.errors import UserError
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.networks.architecture import Architecture
 from embryo_dist.models.tensor_files import TensorFormat
+from embryo_dist.stats.bootstrap import Floats
+from embryo_dist.targets.scores import Scores
+from embryo_dist.targets.target import Target, read_target
 
-FORMAT = TensorFormat("model", version=2, marker="card", maker="`train`")
+FORMAT = TensorFormat("model", version=3, marker="card", maker="`train`")
 _SUMMARY = "summary."
 
 
@@ -21,29 +29,22 @@ class Card:
     architecture: Architecture | None = None
     method: str
     preprocessing: Preprocessing
-    task: str | None = None
-    """None for an encoder that was trained without labels: it has no classifier."""
     hpi: float | None = None
-    classes: tuple[str, ...] = ()
-    """The positive class is the last."""
-    threshold: float = 0.5
-    """With two classes, the score from which an embryo is called positive."""
-    prevalence: tuple[float, ...] = ()
-    """With more classes, each one's share of validation: the call is the class most above its share."""
-    calibrated: bool = False
-    """Whether the threshold, and a calibration that is part of the classifier, were fitted on validation."""
+    targets: tuple[Annotated[SerializeAsAny[Target], BeforeValidator(read_target)], ...] = ()
+    """An encoder that was trained without labels has none, and no classifier."""
     trained_on: str | None = None
     """One SHA-256 of the whole training split, by which the model knows its own shards and no one in them."""
 
 
 class Model(nn.Module):
-    """Maps images to one logit a class."""
+    """Maps images to logits: one a class, and those of several targets side by side."""
 
     def __init__(self, card: Card, encoder: Encoder) -> None:
         super().__init__()
         self.card = card
         self.encoder = encoder
-        self.classifier = nn.Linear(encoder.width, len(card.classes)) if card.classes else nn.Identity()
+        self.widths = [target.width for target in card.targets]
+        self.classifier = nn.Linear(encoder.width, sum(self.widths)) if card.targets else nn.Identity()
         self.summary: dict[str, Tensor] = {}
         """What its training samples were like, if there were enough to say. Format 1 has none."""
         self.format = FORMAT.version
@@ -52,6 +53,24 @@ class Model(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.classifier(self.encoder(images))
         return logits
+
+    def activate(self, logits: Tensor) -> list[Tensor]:
+        """Each target's outputs."""
+        parts = zip(self.card.targets, logits.split(self.widths, 1), strict=True)
+        return [target.activate(part) for target, part in parts]
+
+    @torch.no_grad()
+    def outputs(self, features: Tensor) -> list[Floats]:
+        """In float64 on the CPU, so that sure scores do not all round to 1."""
+        weight, bias = (parameter.cpu().double() for parameter in self.classifier.parameters())
+        logits = features.cpu().double() @ weight.T + bias
+        if not logits.isfinite().all():
+            raise UserError("The model's scores are not finite: train it again with a lower --lr.")
+        return [each.numpy() for each in self.activate(logits)]
+
+    def scores(self, features: Tensor, samples: pd.DataFrame) -> list[Scores]:
+        each = zip(self.card.targets, self.outputs(features), strict=True)
+        return [Scores.of(target, samples, outputs) for target, outputs in each]
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -71,4 +90,19 @@ def load_model(path: Path) -> Model:
 
 
 def load_card(path: Path) -> Card:
-    return Card(**json.loads(FORMAT.metadata(path)["card"]))
+    values = json.loads(FORMAT.metadata(path)["card"])
+    return Card(**values if "targets" in values else _migrated(**values))
+
+
+def _migrated(
+    task: str | None,
+    classes: list[str],
+    threshold: float,
+    prevalence: list[float],
+    calibrated: bool,
+    **rest: Any,
+) -> dict[str, Any]:
+    """Formats 1 and 2 describe one target of classes, among the card's own fields."""
+    rule = {"kind": "binary", "threshold": threshold} if len(classes) == 2 else {"kind": "multiclass"}
+    target = {"name": task, "classes": classes, "prevalence": prevalence, "calibrated": calibrated, **rule}
+    return rest | {"targets": [target] if task else []}

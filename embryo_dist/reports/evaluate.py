@@ -7,7 +7,7 @@ from typing import Any
 
 from embryo_dist.config.evaluation import EvaluateConfig
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.checks import check_report_options, labelled_task, shards_for
+from embryo_dist.evaluation.checks import check_report_options, shards_for, targets_of
 from embryo_dist.evaluation.selection import select
 from embryo_dist.models.saved import load_card
 from embryo_dist.outputs import EVALUATION, RUN, claimed
@@ -46,14 +46,14 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
 
 def _reported(path: Path) -> ModelSource:
     source = find_model(path)
-    if source.run and not source.run.results_file.is_file():
-        raise UserError(f"{source.path} holds no results.json: run its `train` command again.")
+    if source.run and not source.run.trained:
+        raise UserError(f"{source.path} has not finished training: run its `train` command again.")
     return source
 
 
 def _check_one_task(sources: list[ModelSource]) -> None:
     cards = [load_card(source.file) for source in sources]
-    asked = [f"{labelled_task(card)} ({', '.join(card.classes)})" for card in cards]
+    asked = [" and ".join(map(str, targets_of(card))) for card in cards]
     for source, question in zip(sources, asked, strict=True):
         if question != asked[0]:
             raise UserError(

@@ -13,12 +13,12 @@ from sklearn.manifold import TSNE
 from sklearn.metrics import roc_curve
 from torch import Tensor
 
-from embryo_dist.evaluation.metrics import weighted_auc
-from embryo_dist.evaluation.scores import Scores
 from embryo_dist.inference.gradcam import grad_cam, overlay, visible
 from embryo_dist.models.saved import Model
 from embryo_dist.reports.page import COLOURS, GREY, picture, plot
 from embryo_dist.shards.reading import Shards
+from embryo_dist.stats.concordance import weighted_auc
+from embryo_dist.targets.scores import Scores, to_table
 
 FEWEST_MAPPED, MOST_MAPPED = 5, 1000
 MOST_LOSS_POINTS = 500
@@ -29,20 +29,20 @@ CASES = 8
 class Case:
     embryo: str
     label: str
-    call: str
+    prediction: str
     probability: float
-    """Of the class that is called."""
+    """Of the predicted class."""
     image: str
     heat: str
 
 
 def roc(runs: Mapping[str, Scores]) -> str | None:
     """A curve for each run's positive class; for one run with more than two classes, for each class."""
-    curves = {name: (scores.positive, scores.score) for name, scores in runs.items()}
+    curves = {name: (scores.observed == 1, scores.score) for name, scores in runs.items()}
     first = next(iter(runs.values()))
-    if len(runs) == 1 and len(first.card.classes) > 2:
-        classes = reversed(list(enumerate(first.card.classes)))  # In the colours of the t-SNE map.
-        curves = {name: (first.labels == index, first.probabilities[:, index]) for index, name in classes}
+    if len(runs) == 1 and len(first.target.classes) > 2:
+        classes = reversed(list(enumerate(first.target.classes)))  # In the colours of the t-SNE map.
+        curves = {name: (first.labels == index, first.outputs[:, index]) for index, name in classes}
     curves = {name: curve for name, curve in curves.items() if 0 < curve[0].sum() < len(curve[0])}
 
     def draw(figure: Figure) -> None:
@@ -54,8 +54,8 @@ def roc(runs: Mapping[str, Scores]) -> str | None:
         ]
         if len(lines) <= len(COLOURS):
             axes.legend(lines, titles, loc="lower right").set_in_layout(False)
-        if len(runs) == 1 and len(first.card.classes) == 2:
-            operating = first.calls[~first.positive].mean(), first.calls[first.positive].mean()
+        if len(runs) == 1 and len(first.target.classes) == 2:
+            operating = [first.predictions[first.labels == label].mean() for label in (0, 1)]
             axes.plot(*operating, "o", color=COLOURS[1])
 
     return plot(draw) if curves else None
@@ -96,16 +96,16 @@ def tsne(scores: Scores, features: Tensor) -> str | None:
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
         axes.set_axis_off()
-        classes = scores.card.classes
+        classes = scores.target.classes
         marks = [
             axes.scatter(x[shown.labels == index], y[shown.labels == index], s=22, alpha=0.85, linewidths=0)
             for index in reversed(range(len(classes)))
         ]
-        wrong = shown.calls != shown.labels
+        wrong = shown.predictions != shown.labels
         marks.append(
             axes.scatter(x[wrong], y[wrong], s=60, facecolors="none", edgecolors="#1d2733", linewidths=0.7)
         )
-        figure.legend(marks, [*reversed(classes), "called wrongly"], loc="outside right upper")
+        figure.legend(marks, [*reversed(classes), "misclassified"], loc="outside right upper")
 
     return plot(draw, 7.5, 4.4)
 
@@ -137,21 +137,21 @@ def training_curves(lines: Sequence[Mapping[str, Any]]) -> str | None:
 
 
 def gallery(model: Model, shards: Shards, scores: Scores, *, right: bool) -> list[Case]:
-    """Grad-CAMs of the surest right or wrong calls, the classes in turn. `scores` come from `score_rows`."""
-    calls = scores.calls
-    sure = scores.probabilities[np.arange(len(scores)), calls]
+    """Grad-CAMs of the surest right or wrong predictions, the classes in turn."""
+    predicted = scores.predictions.astype(int)
+    sure = scores.outputs[np.arange(len(scores)), predicted]
     surest = np.argsort(-sure, kind="stable")
-    surest = surest[(calls == scores.labels)[surest] == right]
-    turn = scores.samples.iloc[surest].groupby(calls[surest]).cumcount().to_numpy()
+    surest = surest[(predicted == scores.labels)[surest] == right]
+    turn = scores.samples.iloc[surest].groupby(predicted[surest]).cumcount().to_numpy()
     chosen = surest[np.argsort(turn, kind="stable")[:CASES]]
     cases = scores.take(chosen)
-    table = cases.table("test").assign(sure=sure[chosen])
+    table = to_table([cases], "test").assign(sure=sure[chosen])
     pixels = shards.read(cases.samples.index.to_numpy())
     images = [visible(sample, model.card.preprocessing.colour) for sample in pixels]
     return [
         Case(row.embryo, row.label, row.prediction, row.sure, picture(image), picture(overlay(image, heat)))
         for row, image, heat in zip(
-            table.itertuples(), images, grad_cam(model, pixels, cases.calls), strict=True
+            table.itertuples(), images, grad_cam(model, pixels, cases.predictions), strict=True
         )
     ]
 

@@ -1,59 +1,51 @@
-"""What a report is made from, and how to get it again from a finished model."""
+"""What a report is made from, and how to get it from a finished model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from embryo_dist.data.task import Task
 from embryo_dist.distributed.world import alone
-from embryo_dist.evaluation.scores import Scores, read_scores, score_rows
 from embryo_dist.evaluation.selection import Selection
 from embryo_dist.inference.outliers import excess
-from embryo_dist.models.features import features
+from embryo_dist.models.feature_cache import cached_features
 from embryo_dist.models.saved import Model, load_model
-from embryo_dist.runs import ModelSource
+from embryo_dist.targets.scores import Scores
 
 
 @dataclass(frozen=True, eq=False)
 class ReportInputs:
-    source: ModelSource
+    selection: Selection
     model: Model
-    task: Task
-    test: Scores
+    test: list[Scores]
+    """For each target."""
     features: Tensor
     """Those of `test`."""
-    val: Scores | None
+    val: list[Scores] | None
     """None on shards other than the run's own."""
-    calibration: dict[str, Any]
-    trained_with: dict[str, str]
-    """Versions."""
-    split: str = "test"
-    """Which rows of the shards `test` holds: their test split, or `all`."""
-    notes: tuple[str, ...] = ()
 
     def outliers(self) -> dict[str, Any] | None:
         """How many of `test` would get no score from `predict`. None if the model has no limits."""
         if not self.model.summary:
             return None
-        rows = self.test.samples.index.to_numpy()
-        count = int((excess(self.model.summary, self.task.shards.read, rows, self.features) > 1).sum())
+        rows, read = self.test[0].samples.index.to_numpy(), self.selection.task.shards.read
+        count = int((excess(self.model.summary, read, rows, self.features) > 1).sum())
         return {"embryos": count, "share": count / len(rows) if len(rows) else None}
 
 
-def gather_inputs(selection: Selection) -> ReportInputs:
+def gather_inputs(
+    selection: Selection, model: Model | None = None, features: Mapping[str, Tensor] | None = None
+) -> ReportInputs:
+    """`train` has the `model`, and the `features` of each split, at hand."""
     source, task, world = selection.source, selection.task, alone()
-    model, rows = load_model(source.file).to(world.device), task.rows(selection.split)
-    found = features(model.encoder, task.shards.read, rows, world, symmetric=True)
-    test, val = score_rows(model, task, rows, found), None
-    if home := source.run_on(task.shards.fingerprint):
-        val = read_scores(home, "val")
-        val = val.take(val.samples["embryo"].isin(task.shards.samples["embryo"][task.rows("val")]).to_numpy())
-    if source.run:
-        calibration, versions = (source.run.results()[key] for key in ("calibration", "trained_with"))
-    else:
-        reason = None if model.card.calibrated else "the model had too little validation data"
-        calibration, versions = {"fitted": model.card.calibrated, "temperature": None, "reason": reason}, {}
+    model = model or load_model(source.file).to(world.device)
+    splits = [selection.split, *["val"] * bool(source.run_on(task.shards.fingerprint))]
+    features = features or {
+        split: cached_features(model.encoder, task.shards, task.rows(split), world, symmetric=True)
+        for split in splits
+    }
+    scores = {split: model.scores(features[split], task.samples(task.rows(split))) for split in splits}
     return ReportInputs(
-        source, model, task, test, found, val, calibration, versions, selection.split, selection.notes
+        selection, model, scores[selection.split], features[selection.split], scores.get("val")
     )

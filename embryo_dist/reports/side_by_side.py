@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,19 @@ import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.evaluation.blind import UNCHECKED
-from embryo_dist.evaluation.metrics import TITLES, difference
+from embryo_dist.evaluation.metrics import difference
 from embryo_dist.evaluation.ranking import agreement
-from embryo_dist.evaluation.results import assess, say_figures, subject, write_results
-from embryo_dist.evaluation.scores import Scores, read_scores
+from embryo_dist.evaluation.results import assess, say_metrics, subject, write_results
 from embryo_dist.evaluation.selection import Selection
 from embryo_dist.formatting import sample_noun
+from embryo_dist.models.saved import load_card
 from embryo_dist.reports import figures
 from embryo_dist.reports.inputs import gather_inputs
 from embryo_dist.reports.page import TEMPLATES, write_page
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards
 from embryo_dist.tables import write_table
+from embryo_dist.targets.scores import to_table
 from embryo_dist.terminal import say
 
 MOST_ALL_PAIRED = 5
@@ -37,10 +37,11 @@ def write_side_by_side(
     notes = tuple(note for note in selections[0].notes if all(note in other.notes for other in selections))
     each, outliers = {}, {}
     for name, selection in zip(names, selections, strict=True):
-        each[name], outliers[name] = _scores(selection)
+        inputs = gather_inputs(selection)
+        each[name], outliers[name] = inputs.test[0], inputs.outliers()
         notes += tuple(f"{name}: {note}" for note in selection.notes if note not in notes)
-        if outliers[name] and outliers[name]["embryos"]:
-            notes += (f"{name}: {outliers[name]['share']:.1%} of the test is unlike its training images.",)
+        if (odd := outliers[name]) and odd["embryos"]:
+            notes += (f"{name}: {odd['share']:.1%} of the test is unlike its training images.",)
     # Models of different days may each lack some embryos.
     embryos = [pd.Index(scores.samples["embryo"]) for scores in each.values()]
     shared = sorted(set.intersection(*map(set, embryos)))
@@ -50,9 +51,9 @@ def write_side_by_side(
     each = {name: each[name].take(own.get_indexer(shared)) for name, own in zip(names, embryos, strict=True)}
 
     pairs = list(itertools.combinations(names, 2))[: len(names) - 1 if len(names) > MOST_ALL_PAIRED else None]
-    card = each[names[0]].card
+    target = each[names[0]].target
     results: dict[str, Any] = {
-        **subject(sources, card, shards, split, notes),
+        **subject(sources, target, shards, split, notes),
         "test": {name: assess(scores, shards.samples, options) for name, scores in each.items()},
         "differences": {f"{b} minus {a}": difference(each[b], each[a]) for a, b in pairs},
         "outliers": outliers,
@@ -60,7 +61,7 @@ def write_side_by_side(
     }
     there = Run(out)
     write_table(
-        pd.concat(each[name].table("test").assign(run=name) for name in names), there.predictions_file
+        pd.concat(to_table([each[name]], "test").assign(run=name) for name in names), there.predictions_file
     )
     write_page(
         TEMPLATES / "side_by_side.html",
@@ -68,21 +69,21 @@ def write_side_by_side(
         shards.manifest,
         results=results,
         notes=notes,
-        titles=TITLES,
+        titles=target.titles,
         unchecked=any(UNCHECKED in selection.notes for selection in selections),
-        cards={name: scores.card for name, scores in each.items()},
+        cards={name: load_card(source.file) for name, source in zip(names, sources, strict=True)},
         aggregates={name: found["aggregate"] for name, found in results["test"].items()},
         location=shards.location,
         roc=figures.roc(each),
         reliability=figures.reliability(
-            [found["reliability"] for found in results["test"].values()], card.classes[-1]
+            [found["reliability"] for found in results["test"].values()], target.classes[-1]
         ),
     )
     write_results(results, out)
     for note in notes:
         say(note)
     for name, found in (*results["test"].items(), *results["differences"].items()):
-        say_figures(found, name, shards.manifest)
+        say_metrics(found, target, name, shards.manifest)
     say(f"The positive class is {results['positive']}.\nReport: {there.report_file}")
     return results
 
@@ -92,15 +93,3 @@ def short_names(folders: Sequence[Path]) -> list[str]:
     if len({folder.name for folder in folders}) == len(folders):
         return [folder.name for folder in folders]
     return [str(folder.relative_to(os.path.commonpath(folders))) for folder in folders]
-
-
-def _scores(selection: Selection) -> tuple[Scores, Any]:
-    """A model's scores and its count of outliers. A run has kept those of its own shards."""
-    task = selection.task
-    if not (home := selection.source.run_on(task.shards.fingerprint)):
-        evidence = gather_inputs(selection)
-        return evidence.test, evidence.outliers()
-    saved, samples = read_scores(home, "test"), task.shards.samples.iloc[task.rows("test")]
-    rows = pd.Index(samples["embryo"]).get_indexer(saved.samples["embryo"])
-    scores = replace(saved.take(rows >= 0), samples=samples.iloc[rows[rows >= 0]])
-    return scores, home.results().get("outliers")

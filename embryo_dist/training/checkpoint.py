@@ -33,7 +33,7 @@ class TrainState:
 class Checkpoint:
     """Its tensors are contiguous, and on the host."""
 
-    standing: TrainState
+    state: TrainState
     weights: Tensors
     moments: Tensors
     best: Tensors
@@ -46,8 +46,8 @@ def save(checkpoint: Checkpoint, folder: Path) -> None:
         for part in ("weights", "moments", "best")
         for name, tensor in getattr(checkpoint, part).items()
     }
-    content = FORMAT.serialize(tensors, standing=json.dumps(asdict(checkpoint.standing)))
-    path = folder / f"step-{checkpoint.standing.step:09}-{zlib.crc32(content):08x}.safetensors"
+    content = FORMAT.serialize(tensors, standing=json.dumps(asdict(checkpoint.state)))
+    path = folder / f"step-{checkpoint.state.step:09}-{zlib.crc32(content):08x}.safetensors"
     with atomic(path) as scratch:
         scratch.write_bytes(content)
     # Any file as late as this one was passed over as damaged; any other left-over is half-written.

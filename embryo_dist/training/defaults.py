@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from embryo_dist.config.training import TrainConfig
+from embryo_dist.methods.method import find_method
 
 # The settings of Payá et al.
 BATCH_A_DEVICE, LR, PATIENCE = 16, 1e-5, 30
@@ -29,7 +30,7 @@ def with_defaults(
     return replace(
         config,
         batch_size=batch_size,
-        epochs=config.epochs or (20 if config.method == "ce" else 200),
+        epochs=config.epochs or find_method(config.method).epochs,
         lr=config.lr or (_fine_tuning_lr(batch_size) if pretrained else LR_FROM_RANDOM_WEIGHTS),
         patience=config.patience or _patience(batch_size, samples // batch_size),
     )

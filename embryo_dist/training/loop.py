@@ -1,4 +1,4 @@
-"""The one loop. Methods differ only in the lesson that they give it."""
+"""The one loop: load, then step, validate and save."""
 
 import math
 import time
@@ -17,35 +17,35 @@ from embryo_dist.runs import Run
 from embryo_dist.terminal import Progress, say
 from embryo_dist.training import checkpoint
 from embryo_dist.training.checkpoint import Checkpoint, TrainState
-from embryo_dist.training.lesson import Lesson
 from embryo_dist.training.logger import MetricsLogger
+from embryo_dist.training.spec import TrainSpec
 from embryo_dist.training.trainer import Trainer
 
-STEPS_BETWEEN_LINES = 50
+LOG_EVERY = 50
 SECONDS_BETWEEN_CHECKPOINTS = 300.0
 
 
-def fit(lesson: Lesson, run: Run, execution: Execution) -> Generator[Metrics, None, Tensors]:
+def fit(spec: TrainSpec, run: Run, execution: Execution) -> Generator[Metrics, None, Tensors]:
     """Train, from the newest checkpoint if there is one. Yields the metrics; returns the best weights.
 
     Every rank runs this within `capturable_stream`.
     """
-    schedule, world = lesson.schedule, lesson.schedule.world
+    sampler, world = spec.sampler, spec.sampler.world
     saved = checkpoint.load_newest(run.checkpoints)
-    standing, best = (saved.standing, saved.best if world.is_main else {}) if saved else (TrainState(), {})
-    logger = MetricsLogger(run.metrics_file, standing, schedule, lesson.objective.views)
+    state, best = (saved.state, saved.best if world.is_main else {}) if saved else (TrainState(), {})
+    logger = MetricsLogger(run, state, sampler, spec.views)
     if saved:
-        say(f"resuming from step {standing.step}")
-    if not standing.done:
+        say(f"resuming from step {state.step}")
+    if not state.done:
         if saved:
-            lesson.network.load_state_dict(saved.weights)
-        with closing(Trainer(lesson, execution)) as trainer:
+            spec.network.load_state_dict(saved.weights)
+        with closing(Trainer(spec, execution)) as trainer:
             if saved:
-                trainer.resume(saved.moments, standing.step, next(lesson.batches(range(1))))
+                trainer.resume(saved.moments, state.step, next(spec.batches(range(1))))
             del saved
-            yield from _steps(lesson, trainer, logger, standing, best, run, execution.checkpoint_every)
-        if standing.step < schedule.steps:
-            say(f"stopping early: validation has not improved for {lesson.patience} epochs")
+            yield from _steps(spec, trainer, logger, state, best, run, execution.checkpoint_every)
+        if state.step < sampler.steps:
+            say(f"stopping early: validation has not improved for {spec.patience} epochs")
     if not (best := world.broadcast(best)):
         raise UserError(
             "The outputs had collapsed to one point at the end of every epoch, so there is no model: start "
@@ -55,78 +55,78 @@ def fit(lesson: Lesson, run: Run, execution: Execution) -> Generator[Metrics, No
 
 
 def _steps(
-    lesson: Lesson,
+    spec: TrainSpec,
     trainer: Trainer,
     logger: MetricsLogger,
-    standing: TrainState,
+    state: TrainState,
     best: Tensors,
     run: Run,
     every: int | None,
 ) -> Iterator[Metrics]:
-    """Step, validate and save until the run is done. The first rank keeps the best weights in `best`."""
-    schedule, world = lesson.schedule, lesson.schedule.world
+    """Step, validate and save until the run is done. The main rank keeps the best weights in `best`."""
+    sampler, world = spec.sampler, spec.sampler.world
     next_save = time.monotonic() + SECONDS_BETWEEN_CHECKPOINTS
     logger.restart_clock()
-    with Progress("step", schedule.steps, standing.step) as progress:
-        for batch in logger.timed(lesson.batches(range(standing.step, schedule.steps))):
-            lr = lesson.lr(standing.step)
+    with Progress("step", sampler.steps, state.step) as progress:
+        for batch in logger.timed(spec.batches(range(state.step, sampler.steps))):
+            lr = spec.lr(state.step)
             logger.add(trainer.step(batch, lr))
-            standing.step += 1
+            state.step += 1
             world.watchdog.beat(slow=False)
             progress.advance(note=logger.note)
 
-            ends_epoch = standing.step % schedule.steps_per_epoch == 0
-            if ends_epoch or standing.step % STEPS_BETWEEN_LINES == 0:
-                yield logger.step_line({"lr": lr, **lesson.facts})
+            ends_epoch = state.step % sampler.steps_per_epoch == 0
+            if ends_epoch or state.step % LOG_EVERY == 0:
+                yield logger.log_step({"lr": lr, **spec.constants})
             if ends_epoch:
-                score, figures = lesson.validate(trainer.weights())
-                if kept := _rank_epoch(standing, score, world.broadcast(logger.collapsed)):
-                    best.update(_to_first_host(trainer.weights().items(), world))
-                exhausted = standing.epochs_since_best >= lesson.patience
-                standing.done = exhausted or standing.step == schedule.steps
-                yield logger.validation_line(figures, kept)
+                validation = spec.validate(trainer.weights())
+                if kept := _is_best(state, validation.score, world.broadcast(logger.collapsed)):
+                    best.update(_to_main_host(trainer.weights().items(), world))
+                exhausted = state.epochs_since_best >= spec.patience
+                state.done = exhausted or state.step == sampler.steps
+                yield logger.log_validation(validation, kept)
 
             stop, overdue = world.any_rank(world.stop.is_set(), time.monotonic() > next_save)
-            due = standing.step % every == 0 if every else overdue
-            if due or stop or standing.done:
-                logger.settle()
+            due = state.step % every == 0 if every else overdue
+            if due or stop or state.done:
+                logger.flush()
                 began = time.monotonic()
-                _save(trainer, standing, best, run, world)
+                _save(trainer, state, best, run, world)
                 repaid = 100 * (time.monotonic() - began)  # Saving gets a hundredth of the run at most.
                 next_save = time.monotonic() + max(SECONDS_BETWEEN_CHECKPOINTS, repaid)
             if stop:
-                raise Interrupted(f"Stopped at step {standing.step}, and saved: the same command carries on.")
-            if standing.done:
+                raise Interrupted(f"Stopped at step {state.step}, and saved: the same command carries on.")
+            if state.done:
                 return
 
 
-def _save(trainer: Trainer, standing: TrainState, best: Tensors, run: Run, world: World) -> None:
+def _save(trainer: Trainer, state: TrainState, best: Tensors, run: Run, world: World) -> None:
     world.watchdog.beat(slow=True)
-    weights = {} if standing.done else _to_first_host(trainer.weights().items(), world)
-    moments = {} if standing.done else _to_first_host(trainer.moments(), world)
+    weights = {} if state.done else _to_main_host(trainer.weights().items(), world)
+    moments = {} if state.done else _to_main_host(trainer.moments(), world)
     if world.is_main:
-        checkpoint.save(Checkpoint(standing, weights, moments, best), run.checkpoints)
+        checkpoint.save(Checkpoint(state, weights, moments, best), run.checkpoints)
     world.barrier()  # No rank stops, and so ends the job, before the file is whole.
-    world.watchdog.beat(slow=standing.done)
+    world.watchdog.beat(slow=state.done)
 
 
-def _to_first_host(tensors: Iterable[tuple[str, Tensor]], world: World) -> Tensors:
-    """Copies in the first rank's host memory. All ranks help to gather each tensor, and none keeps it."""
+def _to_main_host(tensors: Iterable[tuple[str, Tensor]], world: World) -> Tensors:
+    """Copies in the main rank's host memory. All ranks help to gather each tensor, and none keeps it."""
     layout = torch.contiguous_format  # As safetensors wants it.
     return {
         name: tensor.to("cpu", copy=True, memory_format=layout) for name, tensor in tensors if world.is_main
     }
 
 
-def _rank_epoch(standing: TrainState, score: float | None, collapsed: bool) -> bool:
+def _is_best(state: TrainState, score: float | None, collapsed: bool) -> bool:
     """Whether this epoch is the one to keep. A tie goes to the longer training, but is no improvement."""
     if collapsed:
-        standing.epochs_since_best += 1
+        state.epochs_since_best += 1
         return False
     if score is None:
-        standing.epochs_since_best = 0
+        state.epochs_since_best = 0
         return True
-    record = -math.inf if standing.best_score is None else standing.best_score
-    standing.best_score = max(score, record)
-    standing.epochs_since_best = 0 if score > record else standing.epochs_since_best + 1
+    record = -math.inf if state.best_score is None else state.best_score
+    state.best_score = max(score, record)
+    state.epochs_since_best = 0 if score > record else state.epochs_since_best + 1
     return score >= record

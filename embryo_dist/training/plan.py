@@ -1,6 +1,7 @@
 """Turn a config into a plan, finding every mistake in it before any GPU work."""
 
 import dataclasses
+import functools
 import importlib.util
 from dataclasses import dataclass
 
@@ -9,24 +10,22 @@ import pandas as pd
 
 from embryo_dist.config.schema import flag
 from embryo_dist.config.training import Recipe, TrainConfig
-from embryo_dist.data.pixels import Rows
 from embryo_dist.data.task import Task, choose_column, choose_task, refolded
 from embryo_dist.distributed.launch import count_ranks
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import blind, find_overlap
 from embryo_dist.evaluation.checks import check_report_options
 from embryo_dist.evaluation.seen import patient_list, read_record, record_of, training_digest
+from embryo_dist.methods.method import Method, find_method
 from embryo_dist.models.backbone import Backbone, plan_backbone
 from embryo_dist.models.saved import Card
 from embryo_dist.outputs import RUN, check_output
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.shards.verify import check_splits_apart
+from embryo_dist.stats.bootstrap import Indices
 from embryo_dist.tables import read_table
 from embryo_dist.training.defaults import with_defaults
-
-_apart: set[str] = set()
-"""The shards whose splits this process has checked. That reads every image, and a sweep plans many runs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +34,8 @@ class Plan:
     """With nothing in its recipe left to decide."""
     shards: Shards
     task: Task | None
-    """None for SimCLR on shards that have no labels."""
-    rows: Rows
+    """None for an unsupervised method on shards that have no labels."""
+    rows: Indices
     """The samples that train the encoder."""
     backbone: Backbone
     record: pd.DataFrame
@@ -47,6 +46,10 @@ class Plan:
     epochs: int
     lr: float
     patience: int
+
+    @property
+    def method(self) -> type[Method]:
+        return find_method(self.config.method)
 
     @property
     def patients(self) -> pd.DataFrame:
@@ -60,9 +63,8 @@ class Plan:
             architecture=self.backbone.architecture,
             method=self.config.method,
             preprocessing=self.shards.manifest.preprocessing,
-            task=self.config.task,
             hpi=self.config.hpi,
-            classes=self.task.classes if self.task else (),
+            targets=(self.task.target,) if self.task else (),
             trained_on=training_digest(self.shards),
         )
 
@@ -73,11 +75,8 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     check_output(RUN, run.folder, [config.data])
     stored = run.config() if run.config_file.exists() else None
     shards, task = _data(config, stored)
-    rows = (
-        np.flatnonzero(shards.samples["split"] == "train")
-        if config.method == "simclr" or not task
-        else task.rows("train")
-    )
+    supervised = find_method(config.method).supervised
+    rows = task.rows("train") if task and supervised else np.flatnonzero(shards.samples["split"] == "train")
     if len(rows) < 2:
         raise UserError("The training split has fewer than two samples: build the shards from more embryos.")
     _check_options(config, shards)
@@ -88,7 +87,9 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     resolved = config.batch_size, config.epochs, config.lr, config.patience
     config = dataclasses.replace(config, backbone=backbone.option)
     if task:
-        config = dataclasses.replace(config, task=task.column, hpi=task.hpi, positive=task.classes[-1])
+        config = dataclasses.replace(
+            config, task=task.target.name, hpi=task.hpi, positive=task.target.classes[-1]
+        )
     task, record, notes = _blinded(config, shards, task, rows)
     job = Plan(config, shards, task, rows, backbone, record, notes, *resolved)
     check_unchanged(job)
@@ -97,10 +98,9 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
 
 def _data(config: TrainConfig, stored: TrainConfig | None) -> tuple[Shards, Task | None]:
     shards = open_shards(config.data)
-    if shards.manifest.format == 1 and not stored and shards.fingerprint not in _apart:
-        check_splits_apart(shards)
-        _apart.add(shards.fingerprint)
-    if config.method == "simclr" and not shards.manifest.labels and not config.task and not config.folds:
+    if shards.manifest.format == 1 and not stored:
+        _check_splits(config.data, shards.fingerprint)
+    if not (find_method(config.method).supervised or shards.manifest.labels or config.task or config.folds):
         return shards, None
     positive = config.positive
     if stored and not positive and stored.task == choose_column(shards, config.task):
@@ -111,6 +111,12 @@ def _data(config: TrainConfig, stored: TrainConfig | None) -> tuple[Shards, Task
     for split in ("val", "test"):
         task.labels(task.rows(split))  # Refuses a class that training never sees.
     return task.shards, task
+
+
+@functools.cache
+def _check_splits(location: str, _fingerprint: str) -> None:
+    """It reads every image, and a sweep plans many runs."""
+    check_splits_apart(open_shards(location))
 
 
 def _check_options(config: TrainConfig, shards: Shards) -> None:
@@ -124,7 +130,7 @@ def _check_options(config: TrainConfig, shards: Shards) -> None:
 
 
 def _blinded(
-    config: TrainConfig, shards: Shards, task: Task | None, rows: Rows
+    config: TrainConfig, shards: Shards, task: Task | None, rows: Indices
 ) -> tuple[Task | None, pd.DataFrame, tuple[str, ...]]:
     """The task without those whom the ancestor has seen, the run's record, and its notes."""
     records = [read_record(config.init, shards)] if config.init else []

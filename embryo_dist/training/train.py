@@ -17,6 +17,7 @@ from embryo_dist.runs import Run
 from embryo_dist.terminal import say
 from embryo_dist.tracking.wandb_run import tracked
 from embryo_dist.training.fast.self_check import FALLS_BACK, SELF_CHECK
+from embryo_dist.training.finalize import report_again
 from embryo_dist.training.plan import Plan, plan
 from embryo_dist.training.stages import both_stages, first_stage
 
@@ -28,8 +29,11 @@ def train(config: TrainConfig) -> dict[str, Any]:
     job, run = plan(config), Run(config.out)
     if run.results_file.exists():
         say(f"this run is already done: its results are in {run.results_file.name}")
+    elif run.trained:
+        if on_main_node():
+            report_again(job)
     else:
-        for _ in _lines(both_stages, job):
+        for _ in _tracked(both_stages, job):
             pass
     return run.results() if on_main_node() else {}
 
@@ -37,8 +41,8 @@ def train(config: TrainConfig) -> dict[str, Any]:
 def epochs(config: TrainConfig) -> Generator[Metrics, None, None]:
     """Train the encoder alone, yielding each new epoch's validation. `train` can finish the run later."""
     job = plan(config)
-    if not Run(config.out).results_file.exists():
-        with closing(_lines(first_stage, job)) as lines:
+    if not Run(config.out).trained:
+        with closing(_tracked(first_stage, job)) as lines:
             yield from (line for line in lines if "kept" in line)
 
 
@@ -47,14 +51,14 @@ def best_score(run: Run) -> float | None:
     return next((line["val_auc"] for line in reversed(run.metrics()) if line.get("kept")), None)
 
 
-def _lines(stages: Stages, job: Plan) -> Generator[Metrics, None, None]:
+def _tracked(stages: Stages, job: Plan) -> Generator[Metrics, None, None]:
     lines = _launched(stages, job)
     logged = replace(job.config, devices=count_ranks(job.config.devices))
     yield from tracked(lines, logged) if on_main_node() else lines
 
 
 def _launched(stages: Stages, job: Plan) -> Generator[Metrics, None, None]:
-    """The ranks' lines. Where a part of the fast path breaks, new ranks carry on without it."""
+    """The ranks' metrics. Where a part of the fast path breaks, new ranks carry on without it."""
     devices, grouped, latest = count_devices(job.config.devices), job.config.engine != "ddp", (-1, False)
     if devices > 1:
         say(f"starting {devices} ranks")

@@ -12,30 +12,25 @@ from embryo_dist.distributed.batchnorm import BatchCounts, make_global
 from embryo_dist.distributed.engine import DDP, Engine, Tensors, Weights
 from embryo_dist.training.fast.graph import Replay
 from embryo_dist.training.fast.hardware import captures
-from embryo_dist.training.lesson import Lesson
+from embryo_dist.training.spec import TrainSpec
 from embryo_dist.training.step import Step, statistics_kept
 
 MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
 
 class Trainer:
-    def __init__(self, lesson: Lesson, execution: Execution) -> None:
-        network, schedule, world, batch_counts = (
-            lesson.network,
-            lesson.schedule,
-            lesson.schedule.world,
-            BatchCounts(),
-        )
-        self._shares_statistics = lesson.batchnorm == "global" or world.size == 1
-        if lesson.batchnorm == "global" and dist.is_initialized():
-            make_global(network, batch_counts)
+    def __init__(self, spec: TrainSpec, execution: Execution) -> None:
+        network, sampler, world, counts = spec.network, spec.sampler, spec.sampler.world, BatchCounts()
+        self._shares_statistics = spec.batchnorm == "global" or world.size == 1
+        if spec.batchnorm == "global" and dist.is_initialized():
+            make_global(network, counts)
         network.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._trained = {name: value for name, value in network.named_parameters() if value.requires_grad}
-        self._moments = MOMENTS[lesson.optimizer]
+        self._moments = MOMENTS[spec.optimizer]
 
         captured = captures(execution, world.device)
         lr = torch.zeros((), device=world.device) if captured else 0.0  # A graph would freeze a number.
-        if lesson.optimizer == "adam":
+        if spec.optimizer == "adam":
             optimizer: torch.optim.Optimizer = torch.optim.Adam(
                 self._trained.values(), lr, fused=True, capturable=captured
             )
@@ -48,8 +43,8 @@ class Trainer:
         else:
             from embryo_dist.distributed.zero import ZeRO
 
-            self._engine = ZeRO(network, optimizer, int(execution.engine[-1]), len(schedule.chunks))
-        self._eager = Step(network, self._engine, lesson.objective, schedule, batch_counts)
+            self._engine = ZeRO(network, optimizer, int(execution.engine[-1]), len(sampler.chunks))
+        self._eager = Step(spec, self._engine, counts)
         self._replay = Replay(self._eager, optimizer) if captured else None
 
     def step(self, batch: Batch, lr: float) -> Tensor:
@@ -63,7 +58,7 @@ class Trainer:
     def weights(self) -> Weights:
         """The whole state dict, the same on every rank."""
         if not self._shares_statistics:
-            for buffer in self._eager.network.buffers():
+            for buffer in self._eager.spec.network.buffers():
                 dist.broadcast(buffer, 0)
         return self._engine.weights()
 
@@ -75,7 +70,7 @@ class Trainer:
 
     def resume(self, moments: Tensors, steps: int, any_batch: Batch) -> None:
         self._set_lr(0.0)
-        with statistics_kept(self._eager.network):
+        with statistics_kept(self._eager.spec.network):
             self._eager(any_batch)  # Changes nothing, but makes the engine lay out its state.
         for key, value in moments.items():
             moment, name = key.split("/")

@@ -5,26 +5,17 @@ from collections.abc import Iterable, Iterator
 
 from embryo_dist.data.task import choose_task
 from embryo_dist.distributed.launch import Metrics
-from embryo_dist.evaluation.scores import Scores, scores_in
-from embryo_dist.models.saved import Card
 from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards
 from embryo_dist.tables import read_table
+from embryo_dist.targets.scores import Scores, from_table
 
 
 def validation_scores(run: Run, shards: Shards) -> Scores:
     """The probe's, at the epoch that the run keeps."""
     config = run.config()
     task = choose_task(shards, config.task, config.hpi, config.positive)
-    card = Card(
-        backbone=str(config.backbone),
-        method=config.method,
-        preprocessing=shards.manifest.preprocessing,
-        task=task.column,
-        hpi=task.hpi,
-        classes=task.classes,
-    )
-    return scores_in(card, read_table(run.validation_file))
+    return from_table([task.target], read_table(run.validation_file))[0]
 
 
 def validations(run: Run) -> list[Metrics]:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,21 +9,20 @@ from embryo_dist.data.augment import UNIFORMS, augment, draw_paya, draw_simclr
 from embryo_dist.data.sampler import BatchSampler
 from embryo_dist.distributed.world import World, alone
 from embryo_dist.training.plan import plan
-from embryo_dist.training.stages import begun
-from embryo_dist.training.wiring import make_lesson
+from embryo_dist.training.setup import make_spec, setup
 from tests.training.stepping import tiny
 
 PIPELINE = {"HorizontalFlip": None, "GaussNoise": {"p": 1.0}}
 
 
-def schedule(samples=50, batch=8, chunk=8, seed=0, rank=0, ranks=1):
+def sampler(samples=50, batch=8, chunk=8, seed=0, rank=0, ranks=1):
     return BatchSampler(samples, batch, chunk, 2, seed, World(torch.device("cpu"), rank, ranks))
 
 
 def batches(config, steps, world=None):
-    with begun(job := plan(config), alone()) as probe:
-        probe.world = world or probe.world
-        return list(make_lesson(job, probe).batches(steps))
+    with setup(job := plan(config), alone()) as encoder:
+        loader = make_spec(job, encoder, alone()).batches
+        return list(replace(loader, sampler=replace(loader.sampler, world=world or alone()))(steps))
 
 
 def views(pixels, draws):
@@ -31,7 +32,7 @@ def views(pixels, draws):
 @pytest.mark.parametrize("seed", range(20))
 def test_ranks_share_out_every_chunk_of_a_batch(seed):
     batch, chunk, ranks = np.random.default_rng(seed).integers(1, [20, 20, 6]).tolist()
-    each = [schedule(batch=batch, chunk=chunk, rank=rank, ranks=ranks) for rank in range(ranks)]
+    each = [sampler(batch=batch, chunk=chunk, rank=rank, ranks=ranks) for rank in range(ranks)]
     taken = [
         one.positions[one.world.rank][one.chunks[index].here]
         for index in range(len(each[0].chunks))
@@ -42,15 +43,15 @@ def test_ranks_share_out_every_chunk_of_a_batch(seed):
 
 
 def test_an_epoch_repeats_no_sample_and_epochs_and_seeds_differ():
-    first, second = (np.concatenate([schedule().batch(step) for step in range(at, at + 6)]) for at in (0, 6))
+    first, second = (np.concatenate([sampler().batch(step) for step in range(at, at + 6)]) for at in (0, 6))
     assert len(set(first)) == len(set(second)) == 48
     assert set(first) != set(second)
-    assert schedule(seed=1).batch(0).tolist() != first[:8].tolist()
+    assert sampler(seed=1).batch(0).tolist() != first[:8].tolist()
 
 
 def test_augmentation_depends_on_position_and_not_on_batch_size():
-    assert np.array_equal(schedule(batch=4).uniforms(3, 2), schedule(batch=8).uniforms(1, 2)[4:])
-    drawn = np.concatenate([schedule().uniforms(step, 2) for step in range(12)])
+    assert np.array_equal(sampler(batch=4).uniforms(3, 2), sampler(batch=8).uniforms(1, 2)[4:])
+    drawn = np.concatenate([sampler().uniforms(step, 2) for step in range(12)])
     assert len(np.unique(drawn)) == drawn.size
 
 
@@ -68,8 +69,8 @@ def test_a_users_pipeline_is_seeded_by_position(blob_shards, tmp_path, capsys):
         batches(config, range(1)),
         batches(config, range(1), World(alone().device, 1, 2)),
     )
-    assert torch.equal(second_half.pixels, whole.pixels[4:])
-    two_epochs = torch.cat([batch.pixels for batch in batches(config, range(12))]).flatten(0, 1)
+    assert torch.equal(second_half.inputs[0], whole.inputs[0][4:])
+    two_epochs = torch.cat([batch.inputs[0] for batch in batches(config, range(12))]).flatten(0, 1)
     assert len(two_epochs.unique(dim=0)) == 12 * 8 * 2
     assert "streamed data" in capsys.readouterr().out
 

@@ -25,8 +25,8 @@ from tests.ingest.exports import build, clinic
 )
 def test_the_favourable_word_is_the_positive_class(classes, tmp_path):
     shards = open_shards(packing.blobs(tmp_path, (4, 0, 0), size=4, classes=classes))
-    assert choose_task(shards, None, None, None).classes == classes[::-1]
-    assert choose_task(shards, "Viability", None, classes[1].upper()).classes == classes
+    assert choose_task(shards, None, None, None).target.classes == classes[::-1]
+    assert choose_task(shards, "Viability", None, classes[1].upper()).target.classes == classes
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_the_good_class_is_asked_for(tmp_path):
     shards = open_shards(packing.blobs(tmp_path, (6, 0, 0), size=4, classes=("1", "2", "3")))
     with pytest.raises(UserError, match="give it with --positive, and choose from 1, 2, 3"):
         choose_task(shards, None, None, None)
-    assert choose_task(shards, None, None, "1").classes == ("2", "3", "1")
+    assert choose_task(shards, None, None, "1").target.classes == ("2", "3", "1")
 
 
 def test_folds_validate_each_patient_once_and_leave_the_test_split(blob_shards):

@@ -5,21 +5,33 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 from embryo_dist.config.preprocessing import Preprocessing
-from embryo_dist.evaluation.scores import Scores
 from embryo_dist.models.saved import Card
+from embryo_dist.targets.binary import Binary
+from embryo_dist.targets.multiclass import Multiclass
+from embryo_dist.targets.scores import Scores
 
 
-def card(classes=2, **fields):
-    names = ("no", "yes") if classes == 2 else tuple("abcdefg"[:classes])
+def target(classes=2, **fields):
+    names = {2: ("no", "yes")}.get(classes) or (
+        tuple("abcdefg"[:classes]) if type(classes) is int else classes
+    )
+    return (Binary if len(names) == 2 else Multiclass)(**{"name": "t", "classes": names} | fields)
+
+
+def card(classes=2, backbone="cbr-tiny", **fields):
     stored = Preprocessing(size=32, channels=3)
-    known = {"backbone": "cbr-tiny", "method": "ce", "preprocessing": stored, "task": "t", "classes": names}
-    return Card(**known | fields)
+    return Card(backbone=backbone, method="ce", preprocessing=stored, targets=[target(classes, **fields)])
+
+
+def scored(target, labels, outputs, patients, **columns):
+    cells = np.array(target.classes)[np.asarray(labels, int)]
+    known = {"embryo": np.arange(len(labels)).astype(str), "patient": patients, "t": cells}
+    return Scores.of(target, pd.DataFrame(known | columns), outputs)
 
 
 def binary(labels, score, patients, **columns):
-    samples = pd.DataFrame({"embryo": np.arange(len(labels)).astype(str), "patient": patients, **columns})
     score = np.asarray(score, float)
-    return Scores(card(), samples, np.asarray(labels, int), np.column_stack([1 - score, score]))
+    return scored(target(), labels, np.column_stack([1 - score, score]), patients, **columns)
 
 
 def clustered(random, patients, separation):
@@ -34,5 +46,4 @@ def tied(random, count, classes):
     """Few distinct scores, so many ties. Every class is present."""
     labels = random.permutation(np.arange(count) % classes)
     logits = random.integers(0, 3, (count, classes)) + np.eye(classes)[labels]
-    samples = pd.DataFrame({"embryo": np.arange(count), "patient": random.integers(0, 12, count)})
-    return Scores(card(classes), samples, labels, softmax(logits, axis=1).round(12))
+    return scored(target(classes), labels, softmax(logits, axis=1).round(12), random.integers(0, 12, count))

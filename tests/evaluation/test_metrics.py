@@ -2,25 +2,28 @@ import numpy as np
 import pytest
 from sklearn import metrics as oracle
 
-from embryo_dist.evaluation.metrics import TITLES, auc, baseline, difference, measure, weighted_metrics
+from embryo_dist.evaluation.metrics import baseline, difference, measure
+from embryo_dist.targets.multiclass import Multiclass
 from tests.evaluation.simulating import binary, clustered, tied
+
+TITLES = Multiclass.titles
 
 
 def scikit_learn(scores, weight=None):
-    labels, calls, classes = scores.labels, scores.calls, len(scores.card.classes)
+    labels, predicted, classes = scores.labels.astype(int), scores.predictions, scores.target.width
     given = {"sample_weight": weight}
     two = classes == 2
-    probabilities = scores.score if two else scores.probabilities
+    probabilities = scores.score if two else scores.outputs
     precision, sensitivity, f1, _ = oracle.precision_recall_fscore_support(
-        labels, calls, average="binary" if two else "macro", zero_division=0, **given
+        labels, predicted, average="binary" if two else "macro", zero_division=0, **given
     )
     rests = [1] if two else range(classes)
     return {
         "auc": oracle.roc_auc_score(labels, probabilities, multi_class="ovr", **given),
-        "accuracy": oracle.accuracy_score(labels, calls, **given),
+        "accuracy": oracle.accuracy_score(labels, predicted, **given),
         "precision": precision,
         "sensitivity": sensitivity,
-        "specificity": np.mean([oracle.recall_score(labels != c, calls != c, **given) for c in rests]),
+        "specificity": np.mean([oracle.recall_score(labels != c, predicted != c, **given) for c in rests]),
         "f1": f1,
         "brier": oracle.brier_score_loss(labels, probabilities, **given)
         if two
@@ -35,21 +38,21 @@ def test_metrics_equal_scikit_learns(classes, seed):
     scores = tied(random, 60, classes)
     found = measure(scores)
     assert {name: found[name] for name in TITLES} == pytest.approx(scikit_learn(scores), abs=1e-12)
-    assert found["confusion"] == oracle.confusion_matrix(scores.labels, scores.calls).tolist()
-    assert auc(scores.labels, scores.probabilities) == found["auc"]
+    assert found["confusion"] == oracle.confusion_matrix(scores.labels, scores.predictions).tolist()
+    assert scores.metrics()["auc"] == found["auc"]
 
     weight = random.integers(0, 4, 60).astype(float)
-    drawn = weighted_metrics(scores.labels, scores.probabilities, scores.calls, weight[None])
+    drawn = scores.target.metrics(scores, weight[None])
     assert {name: drawn[name][0] for name in TITLES} == pytest.approx(scikit_learn(scores, weight), abs=1e-12)
 
 
 def test_auc_averages_over_the_classes_present():
     scores = tied(np.random.default_rng(0), 60, 3)
     scores = scores.take(scores.labels != 1)
-    each = [oracle.roc_auc_score(scores.labels == c, scores.probabilities[:, c]) for c in (0, 2)]
-    assert auc(scores.labels, scores.probabilities) == pytest.approx(np.mean(each))
-    assert auc(np.zeros(3, int), scores.probabilities[:3]) is None
-    assert auc(np.zeros(0, int), scores.probabilities[:0]) is None
+    each = [oracle.roc_auc_score(scores.labels == c, scores.outputs[:, c]) for c in (0, 2)]
+    assert scores.metrics()["auc"] == pytest.approx(np.mean(each))
+    assert scores.take(scores.labels == 0).metrics()["auc"] is None
+    assert scores.take(scores.labels == 1).metrics()["auc"] is None
 
 
 def test_what_cannot_be_computed_has_a_reason():
@@ -57,20 +60,20 @@ def test_what_cannot_be_computed_has_a_reason():
     assert (found["accuracy"], found["specificity"]) == (1, 1)
     assert found["reasons"] == {
         "auc": "all embryos are of one class",
-        "precision": "no embryo is called yes",
+        "precision": "no embryo is predicted yes",
         "sensitivity": "no embryo is labelled yes",
-        "f1": "no embryo is labelled or called yes",
+        "f1": "no embryo is labelled or predicted yes",
     }
     assert all(found[name] is None and found["intervals"][name] is None for name in found["reasons"])
 
 
-def test_the_baseline_always_calls_the_commonest_class():
+def test_the_baseline_always_predicts_the_commonest_class():
     found = baseline(binary([0, 0, 0, 1], [0.9, 0.1, 0.2, 0.8], list("abcd")))
     assert {name: found[name] for name in TITLES} == pytest.approx({
         "auc": 0.5, "accuracy": 0.75, "precision": None, "sensitivity": 0, "specificity": 1, "f1": 0,
         "brier": 0.75 * 0.25,
     })  # fmt: skip
-    assert (found["class"], found["reasons"]) == ("no", {"precision": "no embryo is called yes"})
+    assert (found["class"], found["reasons"]) == ("no", {"precision": "no embryo is predicted yes"})
 
 
 def test_a_difference_is_paired():

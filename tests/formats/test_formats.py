@@ -43,7 +43,7 @@ def test_a_model_gives_the_scores_that_it_gave():
     rows = shards.samples.reset_index().set_index("embryo")["index"][expected["embryo"]]
     scores = over_symmetries(model, as_images(torch.from_numpy(shards.read(rows)))).softmax(1)[:, -1]
     assert scores.tolist() == pytest.approx(list(expected["score"].astype(float)), abs=1e-3)
-    assert (model.card.task, model.card.hpi, model.card.classes[-1]) == ("viability", 115, "viable")
+    assert (str(*model.card.targets), model.card.hpi) == ("viability (nonviable, viable)", 115)
     assert (model.format, model.summary) == (1, {})
     assert model.card.preprocessing == shards.manifest.preprocessing
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from embryo_dist import ExportConfig, export
-from embryo_dist.evaluation.scores import read_scores
+from embryo_dist.evaluation.results import read_scores
 from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.features import over_symmetries
 from embryo_dist.models.saved import Model, save_model
@@ -25,11 +25,11 @@ def test_onnx_runtime_gives_the_runs_predictions(finished, home, tmp_path, capfd
     path = export(ExportConfig(run=finished[0].folder, out=tmp_path))
     printed = capfd.readouterr()
     assert (printed.out.count("\n"), printed.err) == (2, "")
-    pixels, expected = open_shards(home).read(np.arange(80, 116)), read_scores(finished[0], "test")
-    assert scored(path, pixels) == pytest.approx(expected.probabilities, abs=1e-4)
-    assert scored(path, pixels[:1]) == pytest.approx(expected.probabilities[:1], abs=1e-4)
+    pixels, expected = open_shards(home).read(np.arange(80, 116)), read_scores(finished[0], "test")[0]
+    assert scored(path, pixels) == pytest.approx(expected.outputs, abs=1e-4)
+    assert scored(path, pixels[:1]) == pytest.approx(expected.outputs[:1], abs=1e-4)
     described = json.loads((tmp_path / "model.json").read_text())
-    assert (described["positive"], described["threshold"]) == ("viable", expected.card.threshold)
+    assert (described["positive"], described["threshold"]) == ("viable", expected.target.threshold)
     assert described["input"]["shape"] == ["embryos", 16, 16, 3]
     assert b"site-packages" not in path.read_bytes()
     check_output(EXPORT, tmp_path)  # The same command may replace both files.

@@ -184,15 +184,15 @@ def test_pictures_go_neither_among_the_frames_nor_over_other_images(study, tmp_p
 def test_predict_imports_nothing_that_only_reports_need():
     check = "import sys, embryo_dist; embryo_dist.predict; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True)
-    assert not {"scipy", "sklearn", "matplotlib"} & set(modules.stdout.split())
+    assert not {"scipy.special", "scipy.optimize", "sklearn", "matplotlib"} & set(modules.stdout.split())
 
 
 def test_a_model_whose_score_is_of_a_worse_class_says_so():
-    said = meaning([card(3, task="grade")])
+    said = meaning([card(3, name="grade")])
     assert "that grade is c (not a or b)" in said and "but the best class is a" in said
 
 
-def test_an_ensemble_of_three_classes_calls_by_its_mean_shares():
+def test_an_ensemble_of_three_classes_predicts_by_its_mean_shares():
     cards = [card(3, prevalence=(0.8, 0.1, 0.1)), card(3, prevalence=(0.6, 0.1, 0.3))]
     table = combine(cards, [np.array([[0.7, 0.2, 0.1]]), np.array([[0.5, 0.2, 0.3]])])
     assert table.iloc[0].to_dict() == pytest.approx(
@@ -203,11 +203,11 @@ def test_an_ensemble_of_three_classes_calls_by_its_mean_shares():
 @pytest.mark.parametrize(
     ("cards", "message"),
     [
-        ([card(), card(task=None)], "trained without labels"),
-        ([card(), replace(card(), classes=("yes", "no"))], "differ in their classes"),
-        ([card(task=task) for task in "abc"], "two for a cascade"),
-        ([card(), replace(card(task="viability"), classes=("viable", "nonviable"))], "favourable one"),
-        ([replace(card(task="kid"), classes=("kid+", "kid-")), card()], "favourable one"),
+        ([card(), replace(card(), targets=())], "trained without labels"),
+        ([card(), card(("yes", "no"))], "differ in their classes"),
+        ([card(name=task) for task in "abc"], "two for a cascade"),
+        ([card(), card(("viable", "nonviable"), name="viability")], "favourable one"),
+        ([card(("kid+", "kid-"), name="kid"), card()], "favourable one"),
     ],
 )
 def test_runs_that_do_not_combine_are_refused(cards, message):

@@ -1,14 +1,17 @@
 import math
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from pytorch_metric_learning.losses import NTXentLoss, SupConLoss
 
 import embryo_dist
+from embryo_dist.config.training import Recipe
 from embryo_dist.distributed.launch import launch
 from embryo_dist.methods import losses
+from embryo_dist.methods.ce import CrossEntropy
 
 
 def whole(outputs, labels, temperature=0.1):
@@ -81,14 +84,11 @@ def test_a_large_batch_keeps_no_similarity_matrix_for_the_backward_pass():
 
 
 def test_cross_entropy_weighs_classes_alike():
-    outputs, labels = random_outputs(6)[:, :2], torch.tensor([0, 0, 0, 0, 1, 1])
-    weights = torch.tensor([0.75, 1.5], dtype=torch.float64)
-    parts = [
-        losses.cross_entropy(outputs, labels, mine, class_weights=weights)
-        for mine in (slice(0, 1), slice(1, 6))
-    ]
-    each_class = F.cross_entropy(outputs[:4], labels[:4]), F.cross_entropy(outputs[4:], labels[4:])
-    torch.testing.assert_close(sum(parts), sum(each_class) / 2)
+    outputs, labels = torch.randn(8, 2, generator=torch.Generator().manual_seed(0)), np.repeat([0, 1], [6, 2])
+    method = CrossEntropy(Recipe(), labels, outputs.device)
+    parts = [method.loss(outputs, torch.tensor(labels), mine) for mine in (slice(0, 3), slice(3, 8))]
+    each = -outputs.log_softmax(1)[range(8), labels]
+    torch.testing.assert_close(sum(parts), (each[:6].mean() + each[6:].mean()) / 2)
 
 
 @pytest.mark.parametrize("values", [[-7, 2**60, 2**60 + 1], [0.5, 0.25, -1.0], [True, False]])

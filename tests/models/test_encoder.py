@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -5,7 +7,8 @@ from embryo_dist import UserError
 from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.models import heads
 from embryo_dist.models.encoder import Encoder
-from embryo_dist.models.saved import Card, Model, load_model, save_model
+from embryo_dist.models.saved import Model, load_model, save_model
+from tests.evaluation import simulating
 
 
 def shell(backbone, channels=3):
@@ -60,9 +63,7 @@ def test_the_fourier_head_approximates_a_gaussian_kernel(monkeypatch):
 
 
 def test_a_model_file_holds_the_whole_model_and_damage_is_named(tmp_path):
-    card = Card(
-        backbone="cbr-tiny", method="ce", preprocessing=Preprocessing(size=16, channels=1), classes=("a", "b")
-    )
+    card = replace(simulating.card(), preprocessing=Preprocessing(size=16, channels=1))
     model, images, path = (
         Model(card, Encoder("cbr-tiny", 1, 16)),
         torch.rand(2, 1, 16, 16),
@@ -70,8 +71,8 @@ def test_a_model_file_holds_the_whole_model_and_damage_is_named(tmp_path):
     )
     save_model(model, path)
     assert load_model(path).card == card and torch.equal(load_model(path)(images), model(images))
-    path.write_bytes(path.read_bytes().replace(b'"format":"2"', b'"format":"3"'))
-    with pytest.raises(UserError, match="format 3"):
+    path.write_bytes(path.read_bytes().replace(b'"format":"3"', b'"format":"9"'))
+    with pytest.raises(UserError, match="format 9"):
         load_model(path)
     torch.save(model.state_dict(), path)
     with pytest.raises(UserError, match="damaged"):

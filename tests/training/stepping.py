@@ -12,9 +12,8 @@ from embryo_dist.config.schema import to_yaml
 from embryo_dist.distributed.collectives import sum_over_ranks
 from embryo_dist.distributed.launch import launch
 from embryo_dist.training.plan import plan
-from embryo_dist.training.stages import begun
+from embryo_dist.training.setup import make_spec, setup
 from embryo_dist.training.trainer import Trainer
-from embryo_dist.training.wiring import make_lesson
 
 
 def tiny(shards, out, **options):
@@ -46,12 +45,12 @@ def default_dtype(dtype):
 
 def take_steps(config, world, steps):
     """After one step of SGD, the `moments` are the raw gradients."""
-    with begun(job := plan(config, world.size), world) as probe:
-        lesson = make_lesson(job, probe)
-        start = copied(lesson.network.state_dict())
-        trainer = Trainer(lesson, job.config)
+    with setup(job := plan(config, world.size), world) as encoder:
+        spec = make_spec(job, encoder, world)
+        start = copied(spec.network.state_dict())
+        trainer = Trainer(spec, job.config)
         readings = [
-            trainer.step(batch, lesson.lr(step)) for step, batch in enumerate(lesson.batches(range(steps)))
+            trainer.step(batch, spec.lr(step)) for step, batch in enumerate(spec.batches(range(steps)))
         ]
         losses = sum_over_ranks(torch.stack(readings)[:, 0]).cpu()
         return {

@@ -6,16 +6,20 @@ import pytest
 import torch
 from sklearn.metrics import accuracy_score, roc_auc_score
 
+from embryo_dist import train
 from embryo_dist.cli import main
-from embryo_dist.evaluation.metrics import TITLES, measure
-from embryo_dist.evaluation.scores import logits, read_scores
+from embryo_dist.evaluation.metrics import measure
+from embryo_dist.evaluation.results import read_scores
 from embryo_dist.models.features import features
 from embryo_dist.models.saved import load_model
+from embryo_dist.runs import Run
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.tables import read_table
+from embryo_dist.targets.binary import Binary
 from tests import packing
 from tests.browser import Page, open_page
 from tests.evaluation.finishing import CPU, clinic, finish
+from tests.training.stepping import tiny
 
 
 def test_the_page_the_results_and_the_predictions_agree(finished):
@@ -36,20 +40,18 @@ def test_the_page_the_results_and_the_predictions_agree(finished):
     }
     assert results["splits"]["test"] == {"patients": 9, "counts": {"nonviable": 18, "viable": 18}}
     page, test = open_page(run.report_file), results["test"]
-    for name in TITLES:
+    for name in Binary.titles:
         assert "{:.3f} {:.3f} to {:.3f}".format(test[name], *test["intervals"][name]) in page.text
     for words in ("Against grade", "south small", "synthetic", "not a medical device"):
         assert words in page.text
-    assert sum(source.startswith("data:image/svg") for source in page.images) == 4
+    assert sum(source.startswith("data:image/svg") for source in page.images) == 3
 
 
 def test_the_saved_model_gives_the_predictions(finished, home):
     model, shards = load_model(finished[0].model_file), open_shards(home)
     found = features(model.encoder, shards.read, np.arange(80, 116), CPU, symmetric=True)
-    assert logits(model, found).softmax(1).numpy() == pytest.approx(
-        read_scores(finished[0], "test").probabilities
-    )
-    assert model.card.calibrated
+    assert model.outputs(found)[0] == pytest.approx(read_scores(finished[0], "test")[0].outputs, abs=1e-5)
+    assert model.card.targets[0].calibrated
 
 
 def test_test_labels_have_no_say_in_the_model(finished, tmp_path):
@@ -79,12 +81,14 @@ def test_a_page_that_fails_to_draw_costs_nothing_else(part, tmp_path, monkeypatc
         raise RuntimeError("no such layer\nand a second line")
 
     with monkeypatch.context() as patch:
-        patch.setattr(f"embryo_dist.evaluation.{part}", fail)
+        patch.setattr(f"embryo_dist.reports.{part}", fail)
         run = finish(clinic(tmp_path / "s", count=12), tmp_path / "r")
         said = capsys.readouterr().out.splitlines()[-1]
-        assert re.search(r"not be drawn \(RuntimeError: no such layer\).*evaluate` draws it again", said)
+        assert re.search(
+            r"not be drawn \(RuntimeError: no such layer and a second line\).*evaluate` draws it again", said
+        )
         assert main(["evaluate", str(run.folder)]) == 1
-    assert (run.results()["test"]["embryos"], len(read_scores(run, "test"))) == (4, 4)
+    assert (run.results()["test"]["embryos"], len(read_scores(run, "test")[0])) == (4, 4)
     assert not run.report_file.exists()
     assert main(["evaluate", str(run.folder)]) == 0
     assert run.report_file.exists()
@@ -92,14 +96,14 @@ def test_a_page_that_fails_to_draw_costs_nothing_else(part, tmp_path, monkeypatc
 
 def test_three_classes(tmp_path):
     run = finish(packing.blobs(tmp_path / "s", (24, 36, 12), size=16, classes=tuple("abc")), tmp_path / "r")
-    test, saved = run.results()["test"], read_scores(run, "test")
-    assert test["auc"] == pytest.approx(roc_auc_score(saved.labels, saved.probabilities, multi_class="ovr"))
+    test, saved = run.results()["test"], read_scores(run, "test")[0]
+    assert test["auc"] == pytest.approx(roc_auc_score(saved.labels, saved.outputs, multi_class="ovr"))
     assert test["accuracy"] > 0.8
     assert measure(saved)["confusion"] == test["confusion"]
 
 
 def test_tiles_are_not_called_embryos(tmp_path, capsys):
-    shards = clinic(tmp_path / "s", count=24, viability=["benign", "tumour"] * 12)
+    shards = clinic(tmp_path / "s", count=24, viability=["benign", "tumour"] * 12, slide=np.arange(24) // 4)
     manifest = json.loads((shards / "manifest.json").read_text()) | {"group_by": "embryo"}
     manifest["preprocessing"]["tiling"] = {"side": 250, "min_tissue": 0.5}
     (shards / "manifest.json").write_text(json.dumps(manifest))
@@ -138,3 +142,14 @@ def test_the_browser_check_notices_a_request(tmp_path):
         <link rel="stylesheet" href="beside.css">""")
     with pytest.raises(AssertionError, match="CONSOLE"):
         open_page(tmp_path / "page.html")
+
+
+def test_a_lost_report_is_made_again_without_training(blob_shards, tmp_path):
+    config, run = tiny(blob_shards, tmp_path, epochs=1), Run(tmp_path)
+    results, written = train(config), run.model_file.stat().st_mtime_ns
+    assert run.provenance()["calibration"] == {"viability": results["calibration"]}
+    for file in (run.results_file, run.predictions_file, run.report_file):
+        file.unlink()
+    assert train(config) == results
+    assert run.model_file.stat().st_mtime_ns == written
+    assert sum(source.startswith("data:image/svg") for source in open_page(run.report_file).images) == 4

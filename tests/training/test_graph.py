@@ -62,7 +62,7 @@ def config(blob_shards, tmp_path):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_failed_capture_restarts_the_ranks_without_the_graph(config, devices, capfd):
-    lines = list(training._lines(failing_on_the_last_rank, plan(replace(config, devices=devices))))
+    lines = list(training._tracked(failing_on_the_last_rank, plan(replace(config, devices=devices))))
     cause = f"failed on rank {devices - 1} (RuntimeError: operation not permitted when stream is capturing)"
     assert cause in capfd.readouterr().out
     assert [line["step"] for line in lines] == [6, 6, 12, 12, 18, 18]
@@ -73,7 +73,7 @@ def test_a_failed_capture_restarts_the_ranks_without_the_graph(config, devices, 
 def test_under_torchrun_the_switch_is_named(config, monkeypatch):
     monkeypatch.setattr(training, "is_rank", lambda: True)
     with pytest.raises(UserError, match="run the same command with --no-cuda-graph"):
-        list(training._lines(failing_on_the_last_rank, plan(config)))
+        list(training._tracked(failing_on_the_last_rank, plan(config)))
 
 
 def test_the_graph_is_gone_before_an_error_leaves_the_loop(config, monkeypatch):

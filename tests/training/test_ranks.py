@@ -12,8 +12,8 @@ from embryo_dist.distributed import zero
 from embryo_dist.distributed.launch import launch
 from embryo_dist.distributed.world import alone
 from embryo_dist.training.plan import plan
-from embryo_dist.training.stages import begun, first_stage
-from embryo_dist.training.wiring import make_lesson
+from embryo_dist.training.setup import make_spec, setup
+from embryo_dist.training.stages import first_stage
 from tests import packing
 from tests.training.stepping import default_dtype, on_ranks, take_steps, tiny
 
@@ -70,17 +70,17 @@ def shared(sgd, tmp_path_factory):
 @pytest.mark.parametrize("name", ["uneven", "simclr", "ce", "chunks"])
 def test_one_process_equals_plain_torch(name, sgd, single):
     config = sgd(f"plain {name}", **EXACT[name])
-    with default_dtype(torch.float64), begun(job := plan(config), alone()) as probe:
-        lesson = make_lesson(job, probe)
-        pixels, draws, labels = next(lesson.batches(range(1)))
-        chunks = lesson.objective.augment(pixels, draws).split(2 * (config.chunk_size or config.batch_size))
+    with default_dtype(torch.float64), setup(job := plan(config), alone()) as encoder:
+        spec = make_spec(job, encoder, alone())
+        inputs, labels = next(spec.batches(range(1)))
+        chunks = spec.transform(*inputs).split(2 * (config.chunk_size or config.batch_size))
         oracle = {"supcon": SupConLoss(0.1), "simclr": NTXentLoss(0.1), "ce": F.cross_entropy}[config.method]
-        loss = oracle(torch.cat([lesson.network(chunk) for chunk in chunks]), labels)
+        loss = oracle(torch.cat([spec.network(chunk) for chunk in chunks]), labels)
         loss.backward()
-    gradients = {f"momentum_buffer/{key}": value.grad for key, value in lesson.network.named_parameters()}
+    gradients = {f"momentum_buffer/{key}": value.grad for key, value in spec.network.named_parameters()}
     torch.testing.assert_close(single[name]["losses"][0], loss.detach())
     torch.testing.assert_close(single[name]["moments"], gradients, rtol=1e-9, atol=1e-10)
-    for key, buffer in lesson.network.named_buffers():
+    for key, buffer in spec.network.named_buffers():
         torch.testing.assert_close(single[name]["weights"][key], buffer)
 
 

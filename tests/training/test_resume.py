@@ -173,7 +173,7 @@ def test_other_ranks_and_engines_take_the_same_next_steps(tmp_path):
     for ranks, turns in ((2, on_two), (3, [(broken, 6)]), (1, [(broken, 7)])):
         list(launch(take_turns, turns, ranks))
     found, expected = (checkpoint.load_newest(Run(config.out).checkpoints) for config in (broken, whole))
-    assert found.standing.step == expected.standing.step == 13
+    assert found.state.step == expected.state.step == 13
     losses = [
         [line["loss"] for line in Run(config.out).metrics() if "loss" in line] for config in (broken, whole)
     ]

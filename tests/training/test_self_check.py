@@ -81,7 +81,7 @@ def choices(cases, world):
             fast_path.whole_encoder = lambda *_: []
         os.environ["EMBRYO_DIST_CACHE"] = f"{cache}/{world.rank}"  # As on nodes that share no home.
         with planted(fault, world.rank), interpret(256), redirect_stdout(io.StringIO()) as said:
-            chosen = fast_path.choose(tiny("data", "run", precision="bf16"), encoder, batches, augment)
+            chosen = fast_path.choose(tiny("data", "run", precision="bf16"), encoder, batches)
         torch.testing.assert_close(encoder.state_dict(), before, rtol=0, atol=0)
         yield {"chosen": world.all_gather(chosen.name), "said": said.getvalue()}
 

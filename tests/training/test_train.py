@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+from sklearn.metrics import roc_auc_score
 
 from embryo_dist import BuildConfig, TrainConfig, UserError, build_shards, train
 from embryo_dist.cli import main
@@ -21,6 +22,7 @@ from embryo_dist.runs import Run
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import read_table
 from embryo_dist.training.plan import plan
+from embryo_dist.training.spec import Validation
 from embryo_dist.training.train import best_score, epochs
 from tests import packing
 from tests.training.stepping import command, tiny, under_torchrun
@@ -111,14 +113,14 @@ def test_nothing_in_the_test_split_changes_the_model(trained, blob_shards, tmp_p
     pixels[test], table.loc[test, "viability"] = 255 - pixels[test], np.roll(table["viability"][test], 1)
     train(replace(trained, data=packing.pack(tmp_path / "shards", pixels, table), out=tmp_path / "run"))
     found, expected = (load_model(Run(out).model_file) for out in (tmp_path / "run", trained.out))
-    assert found.card == expected.card and found.card.calibrated
+    assert found.card == expected.card and found.card.targets[0].calibrated
     torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 def test_the_best_epoch_is_the_one_that_is_saved(blob_shards, tmp_path, monkeypatch):
     train(tiny(blob_shards, tmp_path / "one", epochs=1))
     falling = iter([0.9, 0.8, 0.7])
-    monkeypatch.setattr("embryo_dist.training.validation.auc", lambda *_: next(falling))
+    monkeypatch.setattr("embryo_dist.training.setup.validate", lambda *_: Validation(next(falling), {}))
     train(tiny(blob_shards, tmp_path / "three", epochs=3))
     one, three = (load_model(tmp_path / name / "model.safetensors").state_dict() for name in ("one", "three"))
     torch.testing.assert_close(three, one, rtol=0, atol=0)
@@ -166,7 +168,11 @@ def test_simclr_needs_no_labels_and_starts_other_runs(blob_shards, tmp_path):
 def test_three_classes_and_five_planes(tmp_path):
     shards = packing.blobs(tmp_path / "shards", (48, 30, 24), channels=5, classes=("poor", "fair", "good"))
     assert train(tiny(shards, tmp_path / "run"))["test"]["accuracy"] > 0.8
-    assert load_model(tmp_path / "run" / "model.safetensors").card.classes == ("fair", "poor", "good")
+    assert load_model(tmp_path / "run" / "model.safetensors").card.targets[0].classes == (
+        "fair",
+        "poor",
+        "good",
+    )
 
 
 @pytest.mark.parametrize("method", ["supcon", "ce"])
@@ -279,5 +285,6 @@ def test_real_frames_train_the_default_encoder_on_two_ranks(real_data, tmp_path)
     results = train(
         TrainConfig(data=tmp_path / "shards", task="quality", devices=2, epochs=3, out=tmp_path / "run")
     )
-    assert 0 <= results["test"]["auc"] <= 1
+    tested = read_table(Run(tmp_path / "run").predictions_file).query("split == 'test'")
+    assert results["test"]["auc"] == roc_auc_score(tested["label"] == "good", tested["score"].astype(float))
     assert Run(tmp_path / "run").config().positive == "good"

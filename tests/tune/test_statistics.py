@@ -4,20 +4,15 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from embryo_dist.config.preprocessing import Preprocessing
-from embryo_dist.evaluation.scores import Scores
-from embryo_dist.models.saved import Card
 from embryo_dist.tune.pages.statistics import Resampled, lead
+from tests.evaluation.simulating import binary
 
-CARD = Card(
-    backbone="cbr-tiny", method="ce", preprocessing=Preprocessing(size=32, channels=3), classes=("no", "yes")
-)
 LABELS = np.arange(120) % 2
 SAMPLES = pd.DataFrame({"embryo": np.arange(120), "patient": np.arange(120) // 3})
 
 
 def scored(score, samples=SAMPLES):
-    return Resampled(Scores(CARD, samples, LABELS, np.column_stack([1 - score, score])))
+    return Resampled(binary(LABELS, score, samples["patient"], embryo=samples["embryo"]))
 
 
 def model(random, skill):

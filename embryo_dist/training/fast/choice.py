@@ -33,7 +33,7 @@ FUSED, COMPILED = "the fused encoder", "the compiled encoder"
 SWITCHES = {FUSED: ("fused", False), COMPILED: ("compile", "never")}
 PIXEL_TOLERANCE = 0.5 / 255
 
-Augment = Callable[[Tensor, Tensor], Tensor]
+Augment = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,16 @@ class Verdict:
     detail: str
 
 
-def choose(config: TrainConfig, encoder: Encoder, batches: Loader, augment: Augment) -> Implementation:
-    world = batches.schedule.world
-    for candidate in _candidates(config, encoder, batches, augment):
-        file = _verdict_file(candidate, config, encoder, batches)
+def choose(config: TrainConfig, encoder: Encoder, loader: Loader) -> Implementation:
+    world = loader.sampler.world
+    for candidate in _candidates(config, encoder, loader):
+        file = _verdict_file(candidate, config, encoder, loader)
         if verdict := world.broadcast(_recall(file)):
             source = "as remembered" if verdict.passed else f"as remembered in {file}"
         else:
             wait = "some seconds" if candidate.name == FUSED else "about a minute"
             say(f"building and checking {candidate.name}, which takes {wait} the first time")
-            verdict, source = _check(candidate, config, encoder, batches, augment), "on a real batch"
+            verdict, source = _check(candidate, config, encoder, loader), "on a real batch"
             if world.is_main:
                 with suppress(OSError, UserError):  # A home that cannot be written costs only the check.
                     write_text(file, json.dumps(asdict(verdict)))
@@ -66,39 +66,37 @@ def choose(config: TrainConfig, encoder: Encoder, batches: Loader, augment: Augm
             say(f"{SELF_CHECK} {candidate.name} passed {source} ({verdict.detail})")
             return candidate
         say(f"{SELF_CHECK} {candidate.name} failed {source} ({verdict.detail}), {FALLS_BACK}")
-    return Implementation("timm's modules", Encoder.forward, augment)
+    return Implementation("timm's modules", Encoder.forward, loader.transform)
 
 
-def _candidates(
-    config: TrainConfig, encoder: Encoder, batches: Loader, augment: Augment
-) -> Iterator[Implementation]:
+def _candidates(config: TrainConfig, encoder: Encoder, loader: Loader) -> Iterator[Implementation]:
     """Nodes may differ, in their compilers for one: what any rank cannot run, none tries."""
-    schedule, world = batches.schedule, batches.schedule.world
-    views = schedule.steps * schedule.batch_size * batches.views // world.size
+    sampler, world = loader.sampler, loader.sampler.world
+    views = sampler.steps * sampler.batch_size * loader.views // world.size
     if all(world.all_gather(hardware.fuses(config, world.device, encoder))):
         from embryo_dist.models.fused import resnet
 
-        yield Implementation(FUSED, resnet.encode, augment)
+        yield Implementation(FUSED, resnet.encode, loader.transform)
     if all(world.all_gather(hardware.compiles(config, world.device, views))):
         # Not the head, which sweeps vary.
-        yield Implementation(COMPILED, hardware.compiled(Encoder.forward), hardware.compiled(augment))
+        yield Implementation(
+            COMPILED, hardware.compiled(Encoder.forward), hardware.compiled(loader.transform)
+        )
 
 
-def _check(
-    candidate: Implementation, config: TrainConfig, encoder: Encoder, batches: Loader, augment: Augment
-) -> Verdict:
-    world, encoder, batch_counts = batches.schedule.world, copy.deepcopy(encoder), BatchCounts()
+def _check(candidate: Implementation, config: TrainConfig, encoder: Encoder, loader: Loader) -> Verdict:
+    world, encoder, counts = loader.sampler.world, copy.deepcopy(encoder), BatchCounts()
     if config.batchnorm == "global" and dist.is_initialized():
-        make_global(encoder, batch_counts)
-    chunk = take_chunk(next(batches(range(1))), batches.schedule.chunks[0], batch_counts)
+        make_global(encoder, counts)
+    chunk = take_chunk(next(loader(range(1))), loader.sampler.chunks[0], loader.views, counts)
     try:
         images, bf16 = candidate.augment(*chunk), hardware.uses_bf16(config, world.device)
-        same_views = bool((images - augment(*chunk)).abs().max() <= PIXEL_TOLERANCE)
+        same_views = bool((images - loader.transform(*chunk)).abs().max() <= PIXEL_TOLERANCE)
         # No rank stops at its first fault: the others would wait for it in their collectives.
         blocks: list[Errors] = (
-            [*fused_blocks(encoder, images, batch_counts.here)] if candidate.name == FUSED else []
+            [*fused_blocks(encoder, images, counts.here)] if candidate.name == FUSED else []
         )
-        blocks += whole_encoder(encoder, candidate.encode, images, batch_counts.here, bf16)
+        blocks += whole_encoder(encoder, candidate.encode, images, counts.here, bf16)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -116,18 +114,18 @@ def _check(
     )
 
 
-def _verdict_file(candidate: Implementation, config: TrainConfig, encoder: Encoder, batches: Loader) -> Path:
+def _verdict_file(candidate: Implementation, config: TrainConfig, encoder: Encoder, loader: Loader) -> Path:
     """Named after all that a verdict depends on, on every rank."""
-    schedule, device = batches.schedule, batches.schedule.world.device
+    sampler, device = loader.sampler, loader.sampler.world.device
     versions, gpu = [torch.__version__, torch.version.cuda, timm.__version__, _source_digest()], None
     if device.type == "cuda":
         gpu = torch.cuda.get_device_name(device), torch.backends.cudnn.version(), torch.cuda.nccl.version()
         versions.append(import_module("triton").__version__ if find_spec("triton") else None)
-    shapes = encoder.size, len(encoder.mean), batches.views, schedule.chunks[0]
+    shapes = encoder.size, len(encoder.mean), loader.views, sampler.chunks[0]
     recipe = encoder.backbone, config.method, config.unfreeze, config.batchnorm, config.albumentations is None
     bf16 = hardware.uses_bf16(config, device)
     subject = candidate.name, versions, gpu, dist.is_initialized(), shapes, recipe, bf16
-    digest = hashlib.sha256(repr(schedule.world.all_gather(subject)).encode()).hexdigest()
+    digest = hashlib.sha256(repr(sampler.world.all_gather(subject)).encode()).hexdigest()
     return cache_folder("self-check") / f"{digest[:24]}.json"
 
 

@@ -45,10 +45,11 @@ class Replay:
                 self._capture(batch)
         if self._graph is None:
             return self._step(batch)
-        for slot, tensor in zip(self._batch, batch, strict=True):
+        for slot, tensor in zip(self._batch.inputs, batch.inputs, strict=True):
             slot.copy_(tensor)
+        self._batch.targets.copy_(batch.targets)
         self._graph.replay()
-        return self._reading.clone()
+        return self._result.clone()
 
     def close(self) -> None:
         """NCCL's communicator cannot be destroyed while a graph that uses it lives."""
@@ -58,7 +59,7 @@ class Replay:
 
     def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
         """A failure leaves DDP's reducer half-way and can jam the allocator, so these ranks cannot go on."""
-        self._batch, cause = Batch(*(tensor.clone() for tensor in batch)), ""
+        self._batch, cause = batch.map(torch.clone), ""
         graph = self._graph = torch.cuda.CUDAGraph()
         gc.collect()  # Freeing an earlier trial's graph during the capture would spoil it.
         try:
@@ -66,12 +67,12 @@ class Replay:
             with torch.cuda.graph(
                 graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"
             ):
-                self._reading = self._step(self._batch)
+                self._result = self._step(self._batch)
         except RuntimeError as error:
             if isinstance(first := first_error(error), torch.OutOfMemoryError):
                 raise first from None
             cause = in_a_line(first)
-        for rank, found in enumerate(self._step.schedule.world.all_gather(cause)):
+        for rank, found in enumerate(self._step.spec.sampler.world.all_gather(cause)):
             if found:
                 raise FastPathFailed(
                     f"Capturing the CUDA graph failed on rank {rank} ({found})", "cuda_graph", False
@@ -80,8 +81,8 @@ class Replay:
 
     def _capture_and_check(self, batch: Batch) -> None:
         """A graph that holds collectives is kept only if every rank sees it do what the eager step does."""
-        world, trained = self._step.schedule.world, self._optimizer.param_groups[0]["params"]
-        state = [*self._step.network.state_dict().values()]
+        world, trained = self._step.spec.sampler.world, self._optimizer.param_groups[0]["params"]
+        state = [*self._step.spec.network.state_dict().values()]
         state += [value for moments in self._optimizer.state.values() for value in moments.values()]
         before, start = [tensor.clone() for tensor in state], _flat(trained)
 

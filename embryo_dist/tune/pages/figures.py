@@ -11,8 +11,8 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from embryo_dist.evaluation.bootstrap import Floats
 from embryo_dist.reports.page import COLOURS, GREY, plot
+from embryo_dist.stats.bootstrap import Floats
 from embryo_dist.tune.pages.formatting import shown
 
 MOST_TICKS = 8

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from scipy.special import stdtrit
 
-from embryo_dist.evaluation.bootstrap import Estimate, Floats, estimate
 from embryo_dist.evaluation.metrics import metric_draws
-from embryo_dist.evaluation.scores import Scores
+from embryo_dist.stats.bootstrap import Estimate, Floats, estimate
+from embryo_dist.targets.scores import Scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,5 +49,7 @@ def lead(pairs: Sequence[tuple[Resampled, Resampled]], metric: str) -> Estimate:
 def _alike(first: Scores, second: Scores) -> bool:
     same_embryos = list(first.samples["embryo"]) == list(second.samples["embryo"])
     return (
-        same_embryos and first.card.task == second.card.task and np.array_equal(first.labels, second.labels)
+        same_embryos
+        and first.target.name == second.target.name
+        and np.array_equal(first.labels, second.labels)
     )

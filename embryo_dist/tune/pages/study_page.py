@@ -9,16 +9,17 @@ import pandas as pd
 
 from embryo_dist.config.schema import to_values
 from embryo_dist.config.tune import StudyConfig, Table
-from embryo_dist.evaluation.bootstrap import Estimate, tabulate
-from embryo_dist.evaluation.metrics import TITLES
-from embryo_dist.evaluation.scores import Scores, read_scores
+from embryo_dist.evaluation.results import read_scores
 from embryo_dist.evaluation.selection import select
 from embryo_dist.reports import figures as report_figures
 from embryo_dist.reports.inputs import gather_inputs
 from embryo_dist.reports.page import write_page
 from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.stats.bootstrap import Estimate, tabulate
 from embryo_dist.tables import write_table
+from embryo_dist.targets.multiclass import Multiclass
+from embryo_dist.targets.scores import Scores
 from embryo_dist.tune.pages.figures import curve
 from embryo_dist.tune.pages.formatting import METRICS, shown
 from embryo_dist.tune.pages.statistics import Resampled, lead
@@ -45,8 +46,8 @@ class Row:
 
     @property
     def task(self) -> str:
-        card = self.scores.card
-        return f"{card.task}{'' if card.hpi is None else f' at {card.hpi:g} hpi'}"
+        hpi = self.run.config().hpi
+        return f"{self.scores.target.name}{'' if hpi is None else f' at {hpi:g} hpi'}"
 
     def summary(self, metric: str) -> dict[str, float]:
         """NaN where the metric is undefined in any seed: a mean of the rest would flatter it."""
@@ -105,7 +106,7 @@ def write_tables(
         seeds=len(config.repeats),
         folds=len({repeat.get("fold") for repeat in config.repeats}),
         sections=sections,
-        titles={name: TITLES[name] for name in METRICS},
+        titles={name: Multiclass.titles[name] for name in METRICS},
         left_out=config.left_out,
         failed=failed.to_dict("records"),
         shown=shown,
@@ -125,7 +126,7 @@ def _rows(
         trained["init"] = config.parent(name) or (trained["init"] and Path(trained["init"]).name)
         scores = {
             seed: Resampled(
-                read_scores(run, "test") if table.split == "test" else validation_scores(run, shards)
+                read_scores(run, "test")[0] if table.split == "test" else validation_scores(run, shards)
             )
             for seed, run in seeds.items()
         }
@@ -148,7 +149,7 @@ def _figures(table: Table, rows: list[Row], shards: Shards) -> dict[str, Any]:
         where = "".join(f", {name} {shown(value)}" for name, value in list(group[0].options.items())[:-1])
         if "curve" in table.figures:
             series = {
-                TITLES[metric]: tuple(
+                Multiclass.titles[metric]: tuple(
                     [row.summary(metric)[what] for row in group] for what in ("mean", table.spread)
                 )
                 for metric in ("auc", "accuracy")
@@ -159,12 +160,12 @@ def _figures(table: Table, rows: list[Row], shards: Shards) -> dict[str, Any]:
             scores = {row.name: row.scores for row in group}
             drawn["rocs"].append((report_figures.roc(scores), where))
     for row in rows if {"tsne", "gradcam"} & set(table.figures) else ():
-        evidence = gather_inputs(*select([find_model(row.run.folder)], shards))
+        inputs = gather_inputs(select([find_model(row.run.folder)], shards)[0])
         if "tsne" in table.figures:
-            drawn["maps"].append((report_figures.tsne(evidence.test, evidence.features), row))
+            drawn["maps"].append((report_figures.tsne(inputs.test[0], inputs.features), row))
         if "gradcam" in table.figures:
             cases = [
-                report_figures.gallery(evidence.model, shards, evidence.test, right=right)
+                report_figures.gallery(inputs.model, shards, inputs.test[0], right=right)
                 for right in (True, False)
             ]
             drawn["galleries"].append((*cases, row))

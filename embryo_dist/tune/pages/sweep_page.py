@@ -6,11 +6,11 @@ from typing import Any
 import pandas as pd
 
 from embryo_dist.config.tune import SweepConfig
-from embryo_dist.evaluation.bootstrap import Estimate, tabulate
-from embryo_dist.evaluation.metrics import TITLES, measure
-from embryo_dist.evaluation.scores import Scores
+from embryo_dist.evaluation.metrics import measure
 from embryo_dist.reports.page import write_page
 from embryo_dist.shards.reading import Shards
+from embryo_dist.stats.bootstrap import Estimate, tabulate
+from embryo_dist.targets.scores import Scores
 from embryo_dist.tune.pages import figures
 from embryo_dist.tune.pages.formatting import METRICS, shown
 from embryo_dist.tune.pages.statistics import Resampled, lead
@@ -49,7 +49,7 @@ def write_sweep_page(
         config.out / "report.html",
         shards.manifest,
         notes=notes,
-        task=winner.scores.card.task,
+        task=winner.scores.target.name,
         search=config.search,
         counts=table["status"].value_counts().to_dict(),
         verdict=verdict,
@@ -63,7 +63,7 @@ def write_sweep_page(
             for row in scored.drop_duplicates("head").itertuples()
             if "head" in config.axes
         ],
-        titles={name: TITLES[name] for name in METRICS},
+        titles={name: winner.scores.target.titles[name] for name in METRICS},
         trials=[
             {
                 **row,

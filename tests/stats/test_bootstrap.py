@@ -3,14 +3,13 @@ import pytest
 from scipy.special import expit, logit
 from scipy.stats import binomtest
 
-from embryo_dist.evaluation import bootstrap
-from embryo_dist.evaluation.metrics import TITLES, difference, measure, weighted_metrics
+from embryo_dist.evaluation.metrics import difference, measure
+from embryo_dist.stats import bootstrap
+from embryo_dist.targets.binary import Binary
+from embryo_dist.targets.scores import Scores
 from tests.evaluation.simulating import binary, clustered
 
-
-def exact(scores):
-    found = weighted_metrics(scores.labels, scores.probabilities, scores.calls, np.ones((1, len(scores))))
-    return {name: value[0] for name, value in found.items()}
+TITLES = Binary.titles
 
 
 def covered(blocks, truth):
@@ -26,7 +25,7 @@ def covered(blocks, truth):
 )
 def test_intervals_cover_the_truth(patients, separation):
     random = np.random.default_rng(0)
-    truth = exact(clustered(random, 300_000, separation))
+    truth = clustered(random, 300_000, separation).metrics()
     coverage = covered([measure(clustered(random, patients, separation)) for _ in range(600)], truth)
     print(coverage)
     assert all(0.92 <= share <= 0.98 for share in coverage.values()), coverage
@@ -41,7 +40,7 @@ def test_intervals_of_differences_cover_the_truth():
         blurred = expit(logit(first.score) + random.normal(0, 0.7, len(first)))
         return first, binary(first.labels, blurred, first.patients)
 
-    first, second = map(exact, pair(300_000))
+    first, second = map(Scores.metrics, pair(300_000))
     truth = {name: first[name] - second[name] for name in TITLES}
     coverage = covered([difference(*pair(100)) for _ in range(600)], truth)
     print(coverage)

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
-from scipy.special import betaincinv, ndtr, ndtri, stdtrit
+import scipy  # Its parts load when first used, and `predict` uses none.
+from numpy.typing import ArrayLike, NDArray
 
-from embryo_dist.evaluation.scores import Floats
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
 
 Statistic = Callable[[Floats], Mapping[str, Floats]]
 """Given how often each row counts, [draws, rows], some named figures, [draws] each: NaN where undefined."""
@@ -58,7 +59,7 @@ def estimate(draws: Floats, patients: int, undefined: str) -> Estimate:
         return Estimate(None, reason=undefined)
     if patients < 2:
         return Estimate(float(draws[0]), reason=TOO_FEW)
-    tail = ndtr(-_reach(patients))
+    tail = scipy.special.ndtr(-_reach(patients))
     low, high = np.nanquantile(draws[1:], [tail, 1 - tail])
     return Estimate(float(draws[0]), (float(low), float(high)))
 
@@ -75,10 +76,12 @@ def estimate_share(draws: Floats, patients: int, undefined: str, trials: float =
     share, variance = float(draws[0]), np.nanvar(draws[1:])
     size: float = patients
     if variance > 1e-15 and 0 < share < 1:
-        size = min(trials, share * (1 - share) / variance * (ndtri(0.975) / _reach(patients)) ** 2)
+        size = min(
+            trials, share * (1 - share) / variance * (scipy.special.ndtri(0.975) / _reach(patients)) ** 2
+        )
     hits, misses = share * size, (1 - share) * size
-    low = betaincinv(hits, misses + 1, 0.025) if share > 0 else 0
-    high = betaincinv(hits + 1, misses, 0.975) if share < 1 else 1
+    low = scipy.special.betaincinv(hits, misses + 1, 0.025) if share > 0 else 0
+    high = scipy.special.betaincinv(hits + 1, misses, 0.975) if share < 1 else 1
     return Estimate(share, (float(low), float(high)))
 
 
@@ -93,4 +96,4 @@ def tabulate(estimates: Mapping[str, Estimate]) -> dict[str, Any]:
 
 def _reach(patients: int) -> float:
     """How many bootstrap standard errors a 95% interval reaches each way."""
-    return float(stdtrit(patients - 1, 0.975) * np.sqrt(patients / (patients - 1)))
+    return float(scipy.special.stdtrit(patients - 1, 0.975) * np.sqrt(patients / (patients - 1)))

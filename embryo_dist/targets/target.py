@@ -1,0 +1,130 @@
+"""What every kind of target does. Training, reports, `predict` and `export` know only this."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import pandas as pd
+from torch import Tensor
+
+from embryo_dist.config.schema import record
+from embryo_dist.stats.bootstrap import Floats
+from embryo_dist.stats.fitting import Loss
+
+if TYPE_CHECKING:
+    from embryo_dist.targets.scores import Scores
+
+FEWEST_OF_A_CLASS = 10
+FREEDOM = 20.0
+"""scikit-learn's C times the number of features, so that wide and narrow encoders are held alike."""
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What a metric's interval rests on."""
+
+    patients: int
+    undefined: str
+    """What it means if the metric has no value."""
+    trials: float | None = None
+    """For a metric in 0..1, the most independent trials that it could be of. None for any other."""
+
+
+@record
+class Target:
+    """Subclass this as `TARGET` in a file of this package, whose name is its `kind`. Models store the fields.
+
+    A label is a class's index or a number. The readout gives `width` logits, which `activate` makes outputs.
+    """
+
+    kind: str
+    name: str
+    """Its column."""
+    classes: tuple[str, ...] = ()
+    """The wanted class is the last."""
+    calibrated: bool = False
+    """Whether the readout's scale, and the rule of `predict`, were fitted on held-out samples."""
+
+    titles: ClassVar[dict[str, str]]
+    """Its metrics. Early stopping and sweeps go by the first."""
+
+    @property
+    def width(self) -> int:
+        return len(self.classes)
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.titles))
+
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(self.classes)})"
+
+    def labels(self, samples: pd.DataFrame) -> Floats:
+        """NaN where a sample has none. A cell that it cannot read is refused."""
+        raise NotImplementedError
+
+    def fit(self, inputs: Floats, samples: pd.DataFrame) -> tuple[Floats, Floats]:
+        """The readout's weight [width, inputs] and bias, from standardised inputs."""
+        raise NotImplementedError
+
+    def too_few(self, samples: pd.DataFrame) -> str | None:
+        """Why these samples cannot choose an epoch or a calibration, if so."""
+        raise NotImplementedError
+
+    def calibration_loss(self, samples: pd.DataFrame) -> Loss:
+        """A loss of these samples' logits."""
+        raise NotImplementedError
+
+    def with_rule(self, scores: "Scores") -> Self:
+        """The target with the rule of `predict` fitted to calibrated, held-out scores."""
+        raise NotImplementedError
+
+    def with_mean_rule(self, members: Sequence[Self]) -> Self:
+        """The target of an ensemble."""
+        raise NotImplementedError
+
+    def activate(self, logits: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def score(self, outputs: Floats) -> Floats:
+        """Rises with what is wanted."""
+        raise NotImplementedError
+
+    def observed(self, labels: Floats) -> Floats:
+        """What the score is an estimate of."""
+        raise NotImplementedError
+
+    def predict(self, outputs: Floats) -> Floats:
+        """As labels."""
+        raise NotImplementedError
+
+    def direction(self, predictions: Floats) -> Floats:
+        """For Grad-CAM, the weights [samples, width] of the logits that speak for each prediction."""
+        raise NotImplementedError
+
+    def columns(self, outputs: Floats, predictions: Floats) -> dict[str, Any]:
+        """`score`, `prediction`, and whatever else `read_columns` needs."""
+        raise NotImplementedError
+
+    def read_columns(self, table: pd.DataFrame) -> tuple[Floats, Floats]:
+        """The outputs and predictions that gave these `columns`."""
+        raise NotImplementedError
+
+    def metrics(self, scores: "Scores", weights: Floats) -> dict[str, Floats]:
+        """Each of `titles`, for each row of `weights` [draws, samples]. NaN where it is undefined."""
+        raise NotImplementedError
+
+    def bases(self, scores: "Scores") -> dict[str, Basis]:
+        raise NotImplementedError
+
+    def baseline(self, labels: Floats) -> tuple[Floats, float]:
+        """The output and the prediction of a model that knows only how common each label is."""
+        raise NotImplementedError
+
+
+def read_target(values: Target | Mapping[str, Any]) -> Target:
+    if isinstance(values, Target):
+        return values
+    target: Target = pkgutil.resolve_name(f"{__package__}.{values['kind']}:TARGET")(**values)
+    return target
