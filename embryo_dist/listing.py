@@ -75,7 +75,7 @@ def _verdicts(folder: Path) -> dict[Path, Row]:
     ended = []
     with suppress(*_DAMAGE):
         sweep = SweepState.read(folder)
-        ended += [(sweep.run(n).folder, each.status, each.cause) for n, each in enumerate(sweep.entries, 1)]
+        ended += [(sweep.run(n).folder, each.status, each.cause) for n, each in enumerate(sweep.trials, 1)]
     with suppress(*_DAMAGE):
         study = read_table(folder / "runs.csv").query("status == 'failed'")
         ended += [(folder / each.folder, each.status, each.cause) for each in study.itertuples()]

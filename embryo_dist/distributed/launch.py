@@ -109,7 +109,7 @@ def launch(
             for rank in ranks:
                 rank.process.kill()  # All at once, before any can complain of losing another.
             for rank in ranks:
-                rank.end(seconds=0)
+                rank.end(FROZEN_SECONDS / len(ranks))
 
 
 def _supervise(ranks: list[_Rank], stop: Event, stall_timeout: float) -> Iterator[Metrics]:

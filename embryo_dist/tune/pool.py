@@ -5,7 +5,7 @@ import secrets
 import shutil
 import socket
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -64,7 +64,7 @@ def run_trials(
             ray.send((asdict(share), _worker_environment(options, share), scratch, pruning))
             runs_a_worker = count / (3 if pruning else 1) / share.at_once
             prepared = (trial and _compiled(trial, pool.plans, share, runs_a_worker) for trial in trials)
-            yield from _supervise(ray, prepared, stop, (scratch / "stop").touch)
+            yield from _supervise(ray, prepared, stop, scratch / "stop")
         except (EOFError, ConnectionError):
             if not stop.is_set():
                 raise UserError(
@@ -119,13 +119,11 @@ def _compiled(trial: Trial, plans: list[Plan], share: Share, runs: float) -> Tri
     return trial
 
 
-def _supervise(
-    ray: Child, trials: Iterator[Trial | None], stop: Event, tell_workers: Callable[[], None]
-) -> Iterator[Outcome]:
+def _supervise(ray: Child, trials: Iterator[Trial | None], stop: Event, stop_file: Path) -> Iterator[Outcome]:
     running, last_news = dict[str, Trial](), time.monotonic()
     while True:
         if stop.is_set():
-            tell_workers()
+            stop_file.touch()
         if time.monotonic() > last_news + SECONDS_BETWEEN_NEWS:
             last_news = time.monotonic()
             for each in running.values():

@@ -3,12 +3,13 @@
 The trials' options and scores are in their run folders.
 """
 
-import dataclasses
 import json
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
+
+from pydantic import Field, TypeAdapter
 
 from embryo_dist.config.schema import to_values
 from embryo_dist.config.tune import Search, SweepConfig
@@ -33,7 +34,7 @@ class Entry:
 
 @dataclass
 class SweepState:
-    folder: Path
+    folder: Annotated[Path, Field(exclude=True)]
     settings: Search
     shards: str
     """Their fingerprint."""
@@ -41,12 +42,12 @@ class SweepState:
     """Random, because the folder's name may identify someone and this goes to W&B."""
     defaults: dict[str, Any]
     """Defaults of the release that started the sweep, which its later trials keep."""
-    entries: list[Entry]
+    trials: list[Entry]
 
     @classmethod
     def open(cls, config: SweepConfig, shards: str) -> Self:
         """The state in `config.out`, or a new one. It is refused if it is of a different search."""
-        settings = {field.name: getattr(config, field.name) for field in dataclasses.fields(Search)}
+        settings = {field.name: getattr(config, field.name) for field in fields(Search)}
         settings["space"] = json.loads(json.dumps(config.axes, default=to_values))
         if not (config.out / "sweep.json").exists():
             return cls(config.out, Search(**settings), shards, f"sweep-{secrets.token_hex(4)}", {}, [])
@@ -67,24 +68,16 @@ class SweepState:
             if saved.get("format", 1) > FORMAT:
                 raise UserError(f"{file} is a sweep of format {saved['format']}: upgrade embryo-dist.")
             saved = saved if "format" in saved else _from_format_1(saved, folder)
-            settings, entries = Search(**saved["settings"]), [Entry(**entry) for entry in saved["trials"]]
-            return cls(folder, settings, saved["shards"], saved["group"], saved["defaults"], entries)
+            return TypeAdapter(cls).validate_python(saved | {"folder": folder})
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{file} is damaged: restore it, or choose another --out.") from None
 
     @property
     def ended(self) -> list[int]:
-        return [number for number, entry in enumerate(self.entries, 1) if entry.ended]
+        return [number for number, entry in enumerate(self.trials, 1) if entry.ended]
 
     def save(self) -> None:
-        saved = {
-            "format": FORMAT,
-            "settings": to_values(self.settings),
-            "shards": self.shards,
-            "group": self.group,
-            "defaults": self.defaults,
-            "trials": [dataclasses.asdict(entry) for entry in self.entries],
-        }
+        saved = {"format": FORMAT} | to_values(self)
         write_text(self.folder / "sweep.json", json.dumps(saved, indent=1) + "\n")
 
     def run(self, number: int) -> Run:

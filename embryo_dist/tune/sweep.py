@@ -44,7 +44,7 @@ def check_sweep(config: SweepConfig) -> list[Plan]:
     # Trials that differ only in real numbers have the same defaults, so one stands for them all.
     one_of_each = {
         repr([value for value in entry.values.values() if not isinstance(value, float)]): number
-        for number, entry in enumerate(state.entries, 1)
+        for number, entry in enumerate(state.trials, 1)
         if state.run(number).config_file.exists()
     }
     for number in one_of_each.values():
@@ -60,7 +60,7 @@ def _sweep(config: SweepConfig, pool: Pool) -> pd.DataFrame:
 
 
 def _training(config: SweepConfig, state: SweepState, number: int) -> TrainConfig:
-    values = state.defaults | {"wandb_group": state.group} | config.fixed | state.entries[number - 1].values
+    values = state.defaults | {"wandb_group": state.group} | config.fixed | state.trials[number - 1].values
     options = config.training(values | {"out": state.run(number).folder})
     return keeping_positive(options, options.out.parent)
 
@@ -82,12 +82,12 @@ def _rankable(job: Plan) -> Plan:
 
 def _search(config: SweepConfig, state: SweepState, pool: Pool) -> None:
     ended = state.ended
-    total = max(config.count, len(state.entries))
+    total = max(config.count, len(state.trials))
     if len(ended) == total:
         say("this sweep is already done" + (": raise --trials to extend it" if total < config.size else ""))
         return
     _announce(config, total)
-    if state.entries:
+    if state.trials:
         say(f"resuming: {len(ended)} of {total} trials are done")
     earlier = [list(reports(state.run(number))) for number in ended]
     epochs = max(each.epochs for each in pool.plans)
@@ -95,7 +95,7 @@ def _search(config: SweepConfig, state: SweepState, pool: Pool) -> None:
     rows = _rows(config, state)
 
     def record(number: int, status: str, cause: str = "") -> None:
-        entry = state.entries[number - 1]
+        entry = state.trials[number - 1]
         entry.status, entry.cause = status, cause
         state.save()
         rows[number] = _row(config, state, number)
@@ -105,10 +105,10 @@ def _search(config: SweepConfig, state: SweepState, pool: Pool) -> None:
         from embryo_dist.tune.search import propose  # It needs the `tune` extra.
 
         for number in range(1, total + 1):
-            if number > len(state.entries):
-                tried = [(entry.values, rows[each]["score"]) for each, entry in enumerate(state.entries, 1)]
-                state.entries.append(Entry(propose(config, tried)))
-            if not (entry := state.entries[number - 1]).ended:
+            if number > len(state.trials):
+                tried = [(entry.values, rows[each]["score"]) for each, entry in enumerate(state.trials, 1)]
+                state.trials.append(Entry(propose(config, tried)))
+            if not (entry := state.trials[number - 1]).ended:
                 record(number, "running")
                 say(f"trial {number}/{total} starts: {_described(entry.values)}")
                 yield Trial(f"trial {number}/{total}", _training(config, state, number), encoder_only=True)
@@ -123,13 +123,9 @@ def _search(config: SweepConfig, state: SweepState, pool: Pool) -> None:
             if outcome.status == "running":
                 continue
             _drop_checkpoints(state)
-            if outcome.status == "failed":
-                say(f"{outcome.trial.title} failed: {outcome.cause}")
-            else:
-                reached = (
-                    f"epoch {rows[number]['epochs_run']}: validation AUC {rows[number]['score'] or 0:.3f}"
-                )
-                say(f"{outcome.trial.title} {outcome.status} at {reached}")
+            epoch, score = rows[number]["epochs_run"], rows[number]["score"] or 0
+            how = f": {outcome.cause}" if outcome.cause else f" at epoch {epoch}: validation AUC {score:.3f}"
+            say(f"{outcome.trial.title} {outcome.status}{how}")
             progress.advance()
 
 
@@ -154,7 +150,7 @@ def _described(values: dict[str, Any]) -> str:
 
 def _row(config: SweepConfig, state: SweepState, number: int) -> Row:
     """A trial's row of trials.csv, with every option."""
-    entry, run = state.entries[number - 1], state.run(number)
+    entry, run = state.trials[number - 1], state.run(number)
     history = validations(run)
     # As trained, where that is known: a batch larger than the training split is cut down to it.
     return to_values(run.config() if run.config_file.exists() else config.training(entry.values)) | {
@@ -178,7 +174,7 @@ def _write_trials(config: SweepConfig, rows: dict[int, Row]) -> pd.DataFrame:
 
 
 def _rows(config: SweepConfig, state: SweepState) -> dict[int, Row]:
-    return {number: _row(config, state, number) for number in range(1, len(state.entries) + 1)}
+    return {number: _row(config, state, number) for number in range(1, len(state.trials) + 1)}
 
 
 def _finalize(config: SweepConfig, state: SweepState, pool: Pool) -> pd.DataFrame:
@@ -190,7 +186,7 @@ def _finalize(config: SweepConfig, state: SweepState, pool: Pool) -> pd.DataFram
         )
 
     winner = int(table["trial"][0])
-    values, recipe = state.entries[winner - 1].values, {name: rows[winner][name] for name in RECIPE}
+    values, recipe = state.trials[winner - 1].values, {name: rows[winner][name] for name in RECIPE}
     best = config.training({"devices": config.devices, **values, **recipe, "out": config.out / "best"})
     write_text(config.out / "best.yaml", to_yaml(best))
     verdict = write_sweep_page(config, state, table, rows, pool.plans[0].shards, pool.notes)
