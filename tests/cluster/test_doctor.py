@@ -40,7 +40,7 @@ def test_a_working_node_passes_after_a_real_collective(monkeypatch, tmp_path, ca
     assert not list(tmp_path.glob("bin/*.ran"))  # It would have asked DNS for a controller.
 
 
-def test_a_broken_network_fails_with_its_mend(monkeypatch, capfd):
+def test_a_broken_network_fails_with_its_fix(monkeypatch, capfd):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
     monkeypatch.setenv("SLURM_CONF", "slurm.conf")
     with pytest.raises(UserError, match="fixed: collective"):
