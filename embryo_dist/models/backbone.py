@@ -14,7 +14,7 @@ from embryo_dist.models.saved import load_card, load_model
 from embryo_dist.runs import find_model
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Backbone:
     name: str
     """For the model's card, so never a path."""

@@ -30,7 +30,6 @@ FAMILIES = {
     "regnet": ("RegNetModel", CNN | {"groups_width": 4}),
     "convnext": ("ConvNextForImageClassification", CNN | {"num_stages": 2}),
     "convnextv2": ("ConvNextV2Model", CNN | {"num_stages": 2}),
-    "swin": ("SwinModel", {"embed_dim": 8, "depths": [2, 2], "num_heads": [1, 2], "window_size": 2}),
 }
 
 

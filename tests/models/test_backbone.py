@@ -3,7 +3,10 @@
 import argparse
 import shutil
 import sys
+from dataclasses import replace
+from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import safetensors.torch
@@ -12,6 +15,7 @@ import torch
 import transformers
 
 from embryo_dist import UserError, train
+from embryo_dist.cli import main
 from embryo_dist.comparison.measure import activations
 from embryo_dist.config.training import Recipe
 from embryo_dist.models.backbone import plan_backbone
@@ -19,6 +23,8 @@ from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.networks import transformers_models
 from embryo_dist.models.saved import load_model
 from embryo_dist.runs import Run
+from embryo_dist.shards.reading import open_shards
+from embryo_dist.tables import read_table
 from tests.models.published import edit_config, normalised, timm_folder, transformers_folder
 from tests.training.stepping import tiny
 
@@ -128,6 +134,19 @@ def test_a_folder_that_does_not_fit_is_refused(change, message, tmp_path):
         planned(tmp_path)
 
 
+def test_neither_a_folder_nor_a_saved_model_chooses_the_attention_code(tmp_path):
+    theirs = {"attn_implementation": "eager"}  # The same key can name a kernel on the hub.
+    edit_config(transformers_folder(tmp_path), **theirs)
+    architecture = planned(tmp_path).architecture
+    assert not theirs.keys() & architecture.arguments.keys()
+    edited = replace(architecture, arguments=architecture.arguments | theirs)
+    assert Encoder("vit_mae", 3, 32, edited).net.model.config._attn_implementation == "sdpa"
+
+
+def test_plans_of_one_backbone_are_equal(tmp_path):
+    assert len({planned(transformers_folder(tmp_path)), planned(tmp_path), planned("cbr-tiny")}) == 2
+
+
 def test_what_is_missing_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = transformers_folder(tmp_path / "models")
@@ -204,3 +223,25 @@ def test_weights_that_do_not_fit_are_refused_before_the_run_begins(spoil, messag
     with pytest.raises(UserError, match=message):
         train(tiny(blob_shards, tmp_path / "run", backbone="test_resnet", weights=file))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", transformers_models.FAMILIES)
+def test_every_command_takes_a_transformers_model(family, blob_shards, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    transformers_folder(tmp_path / "theirs", family)
+    edit_config(transformers_folder(tmp_path / "other", family), hidden_act="relu")
+    Path("images").mkdir()
+    cv2.imwrite("images/e.png", open_shards(blob_shards).read(np.arange(1))[0])
+    common = f"--data {blob_shards} --epochs 1 --wandb disabled"
+    for line in (
+        f"train {common} --backbone theirs --precision bf16 --out a",
+        f"train {common} --backbone other --unfreeze 0 --out b",
+        "predict a --images images --score-all --gradcam maps --out scores.csv",
+        "compare a b --samples 8 --texture-window 3 --out compared",
+        "export a --out onnx",  # It checks ONNX Runtime's scores against the model's.
+    ):
+        assert main(line.split()) == 0, line
+    [picture] = (cv2.imread(str(file)) for file in Path("maps").glob("*.png"))
+    assert not np.array_equal(picture[:, :32], picture[:, -32:])
+    assert len(set(read_table(Path("compared/svcca.csv"))["layer"])) == 2

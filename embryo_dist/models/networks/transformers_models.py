@@ -31,7 +31,7 @@ FAMILIES = {
     ),
     "deit": Family("class token", 2),
     "ijepa": Family("mean token"),
-    **dict.fromkeys(("resnet", "regnet", "convnext", "convnextv2", "swin"), Family("pooler")),
+    **dict.fromkeys(("resnet", "regnet", "convnext", "convnextv2"), Family("pooler")),
 }
 """By `model_type`."""
 
@@ -40,16 +40,14 @@ def read_config(config: dict[str, Any], preprocessor: dict[str, Any]) -> Archite
     """From a model's config.json and preprocessor_config.json."""
     if "auto_map" in config:
         raise UserError("This model brings its own code, which is never run: choose another --backbone.")
-    name, transformers = config["model_type"], _import(config["model_type"])
-    # The family's own keys only. The rest hold paths and labels, or name kernels to download.
-    own = transformers.AutoConfig.for_model(name).to_dict().keys() - transformers.PreTrainedConfig().to_dict()
+    name = config["model_type"]
     mean, std = preprocessor["image_mean"], preprocessor["image_std"]
     if not preprocessor.get("do_normalize", True):
         mean, std = 0.0, 1.0
     return Architecture(
         library="transformers",
         name=name,
-        arguments={key: value for key, value in config.items() if key in own},
+        arguments=_own_keys(name, config),
         pretrained_cfg={
             key: value if isinstance(value, list) else [value]
             for key, value in [("mean", mean), ("std", std)]
@@ -59,7 +57,7 @@ def read_config(config: dict[str, Any], preprocessor: dict[str, Any]) -> Archite
 
 def create(architecture: Architecture, channels: int, size: int) -> "Network":
     config = _import(architecture.name).AutoConfig.for_model(
-        architecture.name, **architecture.arguments | {"num_channels": channels}
+        architecture.name, **_own_keys(architecture.name, architecture.arguments) | {"num_channels": channels}
     )
     if architecture.name == "vit_mae":
         config.mask_ratio = 0.0
@@ -141,6 +139,16 @@ def quiet() -> Iterator[None]:
         yield
 
 
+def _own_keys(model_type: str, config: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that all families share: those hold paths and labels, or name kernels to download."""
+    transformers = _import(model_type)
+    own = (
+        transformers.AutoConfig.for_model(model_type).to_dict().keys()
+        - transformers.PreTrainedConfig().to_dict()
+    )
+    return {key: value for key, value in config.items() if key in own}
+
+
 def _from_state(config: Any, state: dict[str, Tensor]) -> tuple[Any, dict[str, Any]]:
     """A model with these weights, and transformers' report of the keys that did not fit."""
     model_class, options = _model_class(config)
@@ -160,9 +168,7 @@ def _model_class(config: Any) -> tuple[Any, dict[str, bool]]:
     """And its options. A ViT's pooler is a dense layer that few checkpoints have trained."""
     model_class = _import(config.model_type).MODEL_MAPPING[type(config)]
     optional = "add_pooling_layer" in inspect.signature(model_class).parameters
-    return model_class, {
-        "add_pooling_layer": FAMILIES[config.model_type].features == "pooler"
-    } if optional else {}
+    return model_class, {"add_pooling_layer": False} if optional else {}
 
 
 def _import(model_type: str) -> Any:
