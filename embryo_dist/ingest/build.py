@@ -43,7 +43,7 @@ def build_shards(config: BuildConfig) -> Shards:
         record = describe_build(plan, track(chosen(), "choosing", total), masks)
         with claimed(SHARDS, out):
             if (out / "manifest.json").exists():
-                check_done(record, plan, chosen(), cut(cutter, chosen(), 1, hashes=True))
+                check_done(record, plan, embryos)
                 remove_staging(out)
                 return open_shards(out)
             write_text(out / BUILD_RECORD, json.dumps(to_values(record), indent=1))

@@ -1,7 +1,6 @@
 """What a build was made from, so that the same command finds it done and any other is refused."""
 
 import hashlib
-import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,17 +11,16 @@ from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import record, to_values
 from embryo_dist.errors import UserError
 from embryo_dist.ingest.crop.tiles import Mask
-from embryo_dist.ingest.frames import Moment, Rejection, Sample
+from embryo_dist.ingest.frames import Moment, Rejection
 from embryo_dist.ingest.labels.metadata import owners
 from embryo_dist.ingest.plan import BuildPlan
 from embryo_dist.shards.manifest import BUILD_RECORD
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.terminal import say
 
-SAMPLES_COMPARED = 3
 UNCOMPARED = (
-    "An earlier release built it, so --seed, --crop-size, --keep-empty, --centres and masks could not be "
-    "compared in full: to change one, choose a new --out."
+    "An earlier release built it, so only its preprocessing, embryos and labels were compared, and it is "
+    "never changed: for other frames, a --seed or other crops, choose a new --out."
 )
 
 
@@ -78,16 +76,14 @@ def describe_build(
     )
 
 
-def check_done(
-    wanted: BuildRecord, plan: BuildPlan, chosen: Iterable[Moment | Rejection], cut: Iterable[object]
-) -> None:
+def check_done(wanted: BuildRecord, plan: BuildPlan, embryos: set[str]) -> None:
     """Say that the finished shards in `--out` are this build's, or refuse them. This writes nothing."""
     out = plan.config.out
     built, path = open_shards(out), out / BUILD_RECORD
     text = path.read_text("utf-8") if path.exists() else ""
     if _parsed(text) == wanted:
         say(f"{out} is already done.")
-    elif text.isalnum() and _matches_contents(built, path.stat().st_mtime, plan, chosen, cut):
+    elif text.isalnum() and _matches_contents(built, plan, embryos):
         say(f"{out} is already done. {UNCOMPARED}")
     else:
         raise UserError(f"{out} holds shards of other options, images or labels: choose a new --out.")
@@ -100,19 +96,14 @@ def _parsed(text: str) -> BuildRecord | None:
         return None
 
 
-def _matches_contents(
-    built: Shards, began: float, plan: BuildPlan, chosen: Iterable[Moment | Rejection], cut: Iterable[object]
-) -> bool:
-    """Up to 0.3.0 the record was a bare hash. Such shards are judged by what they hold, and by file times.
-
-    `began` is when they were begun, and `cut` yields what this build would cut.
-    """
+def _matches_contents(built: Shards, plan: BuildPlan, embryos: set[str]) -> bool:
+    """Up to 0.3.0 the record was a bare hash, so such shards are judged by their manifest and tables."""
     config, manifest, samples = plan.config, built.manifest, built.samples
     stored, wanted = manifest.preprocessing, plan.wanted
+    # A build fits the camera and the window to its embryos.
+    wanted = replace(wanted, camera=stored.camera, window=wanted.window or stored.window)
     if wanted.colour and stored.planes == (0,):  # Every image turned out to be grey.
         wanted = replace(wanted, colour=False, channels=1, planes=(0,))
-    if stored.camera:  # The build fitted these two to the embryos.
-        wanted = replace(wanted, camera=stored.camera, window=wanted.window or stored.window)
     options = wanted, config.synthetic, config.test_where, config.test_after
     if options != (stored, manifest.synthetic, manifest.test_where, manifest.test_after):
         return False
@@ -124,20 +115,8 @@ def _matches_contents(
     if (given != found).any(axis=None) or set(manifest.labels) - {*given, "mask"}:
         return False
 
-    embryos = set(owners(plan.old.samples) if plan.old else ())
-    for moment in chosen:
-        embryos.add(moment.embryo)
-        if isinstance(moment, Moment) and any(_changed(frame.path) > began for frame in moment.frames):
-            return False
-    if not set(owners(samples)) <= embryos <= {*owners(samples), *built.rejected()["embryo"]}:
-        return False
-    first = itertools.islice((one for one in cut if isinstance(one, Sample)), SAMPLES_COMPARED)
-    return {sample.digest for sample in first} <= set(samples["digest"])
-
-
-def _changed(path: str) -> float:
-    """When a file last changed or arrived. A copy can bring its time of modification along, but not this."""
-    return os.stat(path).st_ctime if os.path.exists(path) else 0
+    embryos = embryos.union(owners(plan.old.samples) if plan.old else ())
+    return set(owners(samples)) <= embryos <= {*owners(samples), *built.rejected()["embryo"]}
 
 
 def _file_state(path: str | Path) -> object:

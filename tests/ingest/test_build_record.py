@@ -1,14 +1,12 @@
 """The same command finds a finished build done, in any later release. Any other command is refused."""
 
-import os
 import shutil
-import time
 from pathlib import Path
 
 import pytest
 
 from embryo_dist.errors import UserError
-from tests.ingest.exports import build, build_with, clinic, contents, copy_of_package, edit, noise, save
+from tests.ingest.exports import build, build_with, clinic, contents, copy_of_package, edit, save, stacks
 
 FORMATS = Path(__file__).parents[1] / "formats"
 REFUSED = "other options, images or labels"
@@ -58,10 +56,9 @@ def test_what_killed_builds_staged_does_not_stay_behind(tmp_path):
 
 @pytest.fixture(params=["1", "2"], ids=["0.2.0", "0.3.0"])
 def released(request, tmp_path):
-    """The options of a build that this release made, after its frames were written. It must not change."""
+    """The options of a build that this release made. It must not change."""
     options = clinic(tmp_path, range(6)) | {"size": 8, "synthetic": True}
     out = shutil.copytree(FORMATS / request.param / "finished-build", tmp_path / "out")
-    os.utime(out / ".build", (time.time() + 3600,) * 2)
     before = contents(out), (out / ".build").read_text()
     yield options | {"out": out}
     assert (contents(out), (out / ".build").read_text()) == before
@@ -78,7 +75,7 @@ def test_a_released_build_refuses_other_options(released, change):
         build(**released | change)
 
 
-@pytest.mark.parametrize("change", ["label", "fewer embryos", "newer frames", "other pixels"])
+@pytest.mark.parametrize("change", ["label", "fewer embryos", "more embryos"])
 def test_a_released_build_refuses_other_inputs(released, change):
     frames = released["images"]
     if change == "label":
@@ -86,9 +83,8 @@ def test_a_released_build_refuses_other_inputs(released, change):
     elif change == "fewer embryos":
         for frame in frames.glob("E5_*"):
             frame.unlink()
-    elif change == "newer frames":
-        os.utime(released["out"] / ".build", (0, 0))
     else:
-        save(frames / "E0_115_0.png", noise("other"))
+        stacks(frames, ["E6"], (115,))
+        edit(released["labels"], "E1,P0", "E6,P3,Poor,A,2023-01-04\nE1,P0")
     with pytest.raises(UserError, match=REFUSED):
         build(**released)
