@@ -95,8 +95,7 @@ def _explain(invalid: pydantic.ValidationError, known: list[str]) -> str:
 
 def to_values(options: object) -> dict[str, Any]:
     """The plain values that make an equal record."""
-    values: dict[str, Any] = pydantic.TypeAdapter(type(options)).dump_python(options, mode="json")
-    return values
+    return pydantic.TypeAdapter(type(options)).dump_python(options, mode="json")
 
 
 def to_yaml(options: object) -> str:

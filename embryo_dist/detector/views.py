@@ -86,10 +86,8 @@ def _cover(side: int, box: Box, margin: float, softness: float) -> np.ndarray:
     x, y, diameter = box
     places = (np.arange(side) + 0.5) / side
     beyond = np.sqrt((places - x) ** 2 + (places[:, None] - y) ** 2) - diameter / 2 - margin
-    cover: np.ndarray = np.clip(1 - beyond / softness, 0, 1)
-    return cover
+    return np.clip(1 - beyond / softness, 0, 1)
 
 
 def _blend(under: np.ndarray, over: np.ndarray, cover: np.ndarray) -> np.ndarray:
-    blended: np.ndarray = np.clip(under * (1 - cover) + over * cover + 0.5, 0, 255).astype(np.uint8)
-    return blended
+    return np.clip(under * (1 - cover) + over * cover + 0.5, 0, 255).astype(np.uint8)

@@ -56,10 +56,9 @@ class GlobalBatchNorm(_BatchNorm):
         count = self.batch_counts.values(x)
         update_running_stats(self, mean, variance, count)
         weighted = self.batch_counts.here > 0
-        y: Tensor = self.act(
+        return self.act(
             _Normalise.apply(x, self.weight, self.bias, mean, variance, self.eps, weighted / count)
         )
-        return y
 
 
 def make_global(module: nn.Module, batch_counts: BatchCounts) -> None:

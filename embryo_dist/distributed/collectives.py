@@ -23,8 +23,7 @@ class _Sum(torch.autograd.Function):
 
 
 def sum_over_ranks(term: Tensor) -> Tensor:
-    total: Tensor = _Sum.apply(term) if dist.is_initialized() else term
-    return total
+    return _Sum.apply(term) if dist.is_initialized() else term
 
 
 def gather(rows: Tensor, counts: Sequence[int]) -> Tensor:

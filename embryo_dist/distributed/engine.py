@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Protocol
 
 import torch
@@ -46,12 +45,10 @@ class DDP:
                 )
 
     def forward(self, images: Tensor, last: bool) -> Tensor:
-        wrapped = self._wrapped
-        with (
-            wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) and not last else nullcontext()
-        ):
-            outputs: Tensor = wrapped(images)
-        return outputs
+        if last or not isinstance(self._wrapped, DistributedDataParallel):
+            return self._wrapped(images)
+        with self._wrapped.no_sync():
+            return self._wrapped(images)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
@@ -63,8 +60,7 @@ class DDP:
         return self._network.state_dict()
 
     def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
-        value: Tensor = self._optimizer.state[parameter][name]
-        return value
+        return self._optimizer.state[parameter][name]
 
     def set_moment(self, parameter: nn.Parameter, name: str, value: Tensor) -> None:
         self.moment(parameter, name).copy_(value)

@@ -43,8 +43,7 @@ class ZeRO:
         )
 
     def forward(self, images: Tensor, last: bool) -> Tensor:
-        outputs: Tensor = self._engine(images)
-        return outputs
+        return self._engine(images)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)
@@ -54,8 +53,7 @@ class ZeRO:
         return _Gathered(self._network.state_dict(keep_vars=True), self._deepspeed.zero.GatheredParameters)
 
     def moment(self, parameter: nn.Parameter, name: str) -> Tensor:
-        value: Tensor = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, name)
-        return value
+        return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, name)
 
     def set_moment(self, parameter: nn.Parameter, name: str, value: Tensor) -> None:
         self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value.to(parameter.device), name)

@@ -25,8 +25,7 @@ class Staging:
 
     def done(self) -> int:
         """How many moments are here in full."""
-        count: int = self.database.execute("PRAGMA user_version").fetchone()[0]
-        return count
+        return self.database.execute("PRAGMA user_version").fetchone()[0]
 
     def fill(self, results: Iterable[Sample | Rejection | None]) -> None:
         """Keep what `cut` yields."""

@@ -105,8 +105,7 @@ def components(size: int, one: np.ndarray, other: np.ndarray) -> np.ndarray:
     from scipy.sparse.csgraph import connected_components
 
     edges = coo_array((np.ones(len(one), bool), (one, other)), (size, size))
-    labels: np.ndarray = connected_components(edges, directed=False)[1]
-    return labels
+    return connected_components(edges, directed=False)[1]
 
 
 def _near_pairs(codes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -65,8 +65,7 @@ def _directions(count: int, rng: Generator) -> np.ndarray:
     spiral = np.stack([np.sqrt(1 - height**2) * f(turn) for f in (np.cos, np.sin)] + [height], axis=1)
     rotation, _ = np.linalg.qr(rng.normal(size=(3, 3)))
     points = spiral @ rotation + rng.normal(0, 0.4 / np.sqrt(count + 1), (count, 3))
-    unit: np.ndarray = points / np.linalg.norm(points, axis=1, keepdims=True)
-    return unit
+    return points / np.linalg.norm(points, axis=1, keepdims=True)
 
 
 def _cluster(count: int, rng: Generator) -> list[Cell]:

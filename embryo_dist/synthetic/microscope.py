@@ -47,8 +47,7 @@ def resting_place(well: Well, radius: float, rng: Generator) -> np.ndarray:
     """A centre, in pixels, for an embryo of this radius: as often as not, near the rim."""
     turn = rng.uniform(0, 2 * np.pi)
     reach = (WELL_RADIUS - radius - 0.01) * SIDE * np.sqrt(rng.uniform())
-    centre: np.ndarray = well.centre + reach * np.array([np.cos(turn), np.sin(turn)])
-    return centre
+    return well.centre + reach * np.array([np.cos(turn), np.sin(turn)])
 
 
 def photograph(

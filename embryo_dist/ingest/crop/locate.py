@@ -142,8 +142,7 @@ def _light(image: np.ndarray) -> np.ndarray:
     """The brightness around each pixel, less most of any haze, and kept clear of zero in the shadows."""
     blurred = cv2.blur(image, (15, 15))
     blurred -= 0.75 * blurred.min()
-    light: np.ndarray = blurred + blurred.mean() / 4 + 4
-    return light
+    return blurred + blurred.mean() / 4 + 4
 
 
 def _texture(image: np.ndarray) -> np.ndarray:
@@ -155,7 +154,7 @@ def _texture(image: np.ndarray) -> np.ndarray:
     exposed = least[(image > image.mean() / 2) & (image < 250)][::5]  # Clipped pixels have no noise.
     noise = 2 * float(np.quantile(exposed, 0.1)) if exposed.size else 0
     # A strong edge that curves, as the rim does, leaks a little into the other direction.
-    texture: np.ndarray = np.sqrt(np.maximum(least - noise, 0)) - 0.15 * np.sqrt(most)
+    texture = np.sqrt(np.maximum(least - noise, 0)) - 0.15 * np.sqrt(most)
     return np.maximum(texture, 0)
 
 
@@ -171,8 +170,7 @@ def _busiest(texture: np.ndarray) -> float:
 
 def _pardon(cells: np.ndarray) -> np.ndarray:
     """What to add within the cavity, where a flat pixel counts only a little against a disc."""
-    pardon: np.ndarray = np.maximum(-0.3 - cells, 0)
-    return pardon
+    return np.maximum(-0.3 - cells, 0)
 
 
 def _disc_sums(image: np.ndarray, radius: int, beyond: float = 0) -> np.ndarray:
@@ -202,8 +200,7 @@ def _rays(image: np.ndarray, x: float, y: float) -> np.ndarray:
 
 def _edges(image: np.ndarray, light: np.ndarray, x: float, y: float) -> np.ndarray:
     """How fast the image changes along each ray."""
-    edges: np.ndarray = np.abs(np.gradient(_rays(image, x, y), axis=1)) * _rays(1 / light, x, y)
-    return edges
+    return np.abs(np.gradient(_rays(image, x, y), axis=1)) * _rays(1 / light, x, y)
 
 
 def _best_circle(

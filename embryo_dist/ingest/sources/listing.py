@@ -64,8 +64,7 @@ def _tar_frames(path: str, root: Path, match: Matcher | None) -> Iterator[Frame 
 
 
 def read_frame(frame: Frame, colour: bool) -> np.ndarray:
-    pixels: np.ndarray = READERS[os.path.splitext(frame.path)[1].lower()].read(frame, colour)
-    return pixels
+    return READERS[os.path.splitext(frame.path)[1].lower()].read(frame, colour)
 
 
 def unreadable(embryo: str, hpi: float | None, path: str, error: Exception) -> Rejection:

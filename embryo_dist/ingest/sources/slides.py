@@ -43,8 +43,7 @@ class Pyramid:
 
     @property
     def size(self) -> tuple[int, int]:
-        width, height = self.slide.dimensions
-        return width, height
+        return self.slide.dimensions
 
     def region(self, x: int, y: int, side: int, least: int) -> np.ndarray:
         """A square as RGB, from the coarsest level at which it is still about `least` pixels wide."""

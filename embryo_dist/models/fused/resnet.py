@@ -20,8 +20,7 @@ def encode(encoder: Encoder, images: Tensor) -> Tensor:
         x = torch.empty_like(images, dtype=dtype, memory_format=torch.channels_last)
         torch.addcmul(-encoder.mean / encoder.std, images, 1 / encoder.std, out=x)
         blocks = [net.get_submodule(name) for name in block_names(encoder)]
-        features: Tensor = net.forward_head(through(blocks, x))
-    return features
+        return net.forward_head(through(blocks, x))
 
 
 def block_names(encoder: Encoder) -> list[str]:

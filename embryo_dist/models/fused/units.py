@@ -176,10 +176,7 @@ class Unit:
         """The gradient of the input (0) or of the weights (1)."""
         maps = self.d_y.permute(0, 3, 1, 2), self.x.permute(0, 3, 1, 2)
         mask = [wanted == 0, wanted == 1, False]
-        found: Tensor = torch.ops.aten.convolution_backward(
-            *maps, self.weights, None, *self._geometry(), mask
-        )[wanted]
-        return found
+        return torch.ops.aten.convolution_backward(*maps, self.weights, None, *self._geometry(), mask)[wanted]
 
     def _geometry(self) -> tuple:
         return self.conv.stride, self.conv.padding, self.conv.dilation, False, (0, 0), self.conv.groups
