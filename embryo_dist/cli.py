@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import embryo_dist
 from embryo_dist import importing
@@ -20,7 +19,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         name, options = parse(arguments)
-        _imported(COMMANDS[name].function)(options)
+        from embryo_dist.terminal import waiting  # Not sooner: `--help` would wait for it.
+
+        with waiting("starting"), importing.for_good():
+            command = getattr(embryo_dist, COMMANDS[name].function)
+        command(options)
     except UserError as error:
         print(f"embryo-dist: {error}", file=sys.stderr)
         return error.exit_status
@@ -31,13 +34,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _imported(function: str) -> Any:
-    from embryo_dist.terminal import waiting
-
-    with waiting("starting"), importing.for_good():
-        return getattr(embryo_dist, function)
 
 
 def _overview() -> str:

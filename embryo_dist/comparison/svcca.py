@@ -14,8 +14,6 @@ class LayerPair:
     def __init__(self) -> None:
         self._points = 0
         self._sums: dict[str, Tensor] = {}
-        self._first_x: Tensor | None = None
-        self._last_y: Tensor
 
     def add(self, x: Tensor, y: Tensor) -> None:
         """Take in activations [images, channels, height, width]. The finer grid is pooled to the coarser."""
@@ -26,20 +24,18 @@ class LayerPair:
             self._add(some_x.double(), some_y.double())
 
     def _add(self, x: Tensor, y: Tensor) -> None:
+        if not self._points:  # The first image meets the last, which only `similarities` knows.
+            self._first_x, self._last_y = x[:1].clone(), torch.zeros_like(y[:1])
         terms = {
             "x": x.sum((0, 1)),
             "y": y.sum((0, 1)),
             "xx": _product(x, x),
             "yy": _product(y, y),
             "xy": _product(x, y),
-            "shuffled": _product(x[1:], y[:-1]),  # Each image meets the one before it.
+            # Each image meets the one before it.
+            "shuffled": _product(x[1:], y[:-1]) + _product(x[:1], self._last_y),
         }
-        if self._first_x is None:
-            self._first_x, self._sums = x[:1].clone(), terms
-        else:
-            terms["shuffled"] += _product(x[:1], self._last_y)
-            for name, term in terms.items():
-                self._sums[name] += term
+        self._sums = {name: term.add_(self._sums.get(name, 0)) for name, term in terms.items()}
         self._last_y = y[-1:].clone()
         self._points += x.shape[0] * x.shape[1]
 
@@ -48,7 +44,6 @@ class LayerPair:
 
         The second keeps what the layers share by chance, and by position alone (borders, a centred embryo).
         """
-        assert self._first_x is not None
         mean = {name: total / self._points for name, total in self._sums.items()}
         shuffled = mean["shuffled"] + _product(self._first_x, self._last_y) / self._points
         white_x, white_y = _whitener(mean["xx"], mean["x"]), _whitener(mean["yy"], mean["y"])

@@ -107,14 +107,11 @@ class _Loader(yaml.SafeLoader):
 
 
 def _as_written(loader: _Loader, node: yaml.ScalarNode) -> object:
-    return (
-        int(node.value)
-        if re.fullmatch(r"0|-?[1-9]\d*", node.value)
-        else _WORDS.get(node.value.lower(), node.value)
-    )
+    if re.fullmatch(r"0|-?[1-9]\d*", node.value):
+        return int(node.value)
+    return {"true": True, "false": False}.get(node.value.lower(), node.value)
 
 
-_WORDS = {"true": True, "false": False}
 for _tag in ("int", "bool"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _as_written)
 

@@ -93,7 +93,7 @@ def _spread_frames(config: DetectorConfig) -> list[Frame]:
     chosen = []
     with scan(SourceOptions(images=config.images, pattern=config.pattern), tiled=False) as index:
         each = max(MOST_FRAMES // len(index.embryos()), 1)
-        for _, frames in index.recordings():
+        for frames in map(index.frames, index.names()):
             central = sorted({frame.focal for frame in frames}, key=abs)[:3]
             timed = sorted(frames, key=lambda frame: (frame.hpi or 0, frame.run or 0))
             chosen += spread([frame for frame in timed if frame.focal in central], each)

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import torch
 
-from embryo_dist.detector.model import SIDE, Detector, read_detector
+from embryo_dist.detector.model import FORMAT, SIDE, Detector
 from embryo_dist.ingest.crop.locate import Finder, Sighting
 from embryo_dist.models.encoder import as_images
 from embryo_dist.runs import Run
@@ -15,7 +15,9 @@ from embryo_dist.runs import Run
 
 def load_detector(path: Path) -> Finder:
     """From a detector's folder or file, a function like `locate`. Threads may share it."""
-    return partial(_detect, read_detector(Run(path).model_file if path.is_dir() else path))
+    detector = Detector().eval()
+    detector.load_state_dict(FORMAT.load(Run(path).model_file if path.is_dir() else path)[0])
+    return partial(_detect, detector)
 
 
 def thumbnail(frame: np.ndarray) -> np.ndarray:

@@ -1,7 +1,5 @@
 """The detection CNN of Payá et al., appendix A: is there an embryo, and where is its box?"""
 
-from pathlib import Path
-
 import torch
 from torch import Tensor, nn
 
@@ -40,13 +38,3 @@ class Detector(nn.Module):
         logits = logits.flatten(1)
         presence = logits.logsumexp(1, keepdim=True) - 5  # Undecided, while no cell stands out.
         return torch.cat([presence, (boxes * logits.softmax(1)[:, None]).sum(2)], 1)
-
-
-def save_detector(detector: Detector, path: Path) -> None:
-    FORMAT.save(path, detector.state_dict())
-
-
-def read_detector(path: Path) -> Detector:
-    detector = Detector()
-    detector.load_state_dict(FORMAT.load(path)[0])
-    return detector.eval()

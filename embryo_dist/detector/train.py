@@ -20,7 +20,7 @@ from embryo_dist.config.training import Execution
 from embryo_dist.data.loader import Batch
 from embryo_dist.data.sampler import BatchSampler
 from embryo_dist.detector.examples import Example, find_examples
-from embryo_dist.detector.model import Detector, save_detector
+from embryo_dist.detector.model import FORMAT, Detector
 from embryo_dist.detector.views import make_pipeline, make_view, painted_out
 from embryo_dist.distributed.engine import Weights
 from embryo_dist.distributed.launch import Metrics
@@ -95,8 +95,8 @@ def _train(run: Run, examples: list[Example], config: DetectorConfig, world: Wor
         validate=partial(_validate, detector, _with_emptied(val)),
     )
     # The host's augmentation sets the pace, so a CUDA graph would gain nothing.
-    detector.load_state_dict((yield from fit(spec, run, Execution(cuda_graph=False))))
-    save_detector(detector, run.model_file)
+    weights = yield from fit(spec, run, Execution(cuda_graph=False))
+    FORMAT.save(run.model_file, weights)
 
 
 def _tensors(examples: list[Example]) -> tuple[Tensor, Tensor]:

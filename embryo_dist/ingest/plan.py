@@ -119,7 +119,7 @@ def _window(crop_size: int | None, index: Index) -> float | None:
     """`crop_size` as a share of the first frame, so that it scales to frames of other sizes."""
     if crop_size is None:
         return None
-    for _, frames in index.recordings():
+    for frames in map(index.frames, index.names()):
         try:
             side: int = min(read_frame(frames[0], colour=False).shape)
         except (Unreadable, OSError):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.optim import SGD, Adam, Optimizer
 
 from embryo_dist.config.training import Execution
 from embryo_dist.data.loader import Batch
@@ -31,21 +32,18 @@ class Trainer:
         captured = captures(execution, world.device)
         lr = torch.zeros((), device=world.device) if captured else 0.0  # A graph would freeze a number.
         if spec.optimizer == "adam":
-            optimizer: torch.optim.Optimizer = torch.optim.Adam(
-                self._trained.values(), lr, fused=True, capturable=captured
-            )
+            self._optimizer: Optimizer = Adam(self._trained.values(), lr, fused=True, capturable=captured)
         else:
-            optimizer = torch.optim.SGD(self._trained.values(), lr, momentum=0.9, fused=True)
-        self._optimizer = optimizer
+            self._optimizer = SGD(self._trained.values(), lr, momentum=0.9, fused=True)
 
         if execution.engine == "ddp":
-            self._engine: Engine = DDP(network, optimizer)
+            self._engine: Engine = DDP(network, self._optimizer)
         else:
             from embryo_dist.distributed.zero import ZeRO
 
-            self._engine = ZeRO(network, optimizer, int(execution.engine[-1]), len(sampler.chunks))
+            self._engine = ZeRO(network, self._optimizer, int(execution.engine[-1]), len(sampler.chunks))
         self._eager = Step(spec, self._engine, counts)
-        self._replay = Replay(self._eager, optimizer) if captured else None
+        self._replay = Replay(self._eager, self._optimizer) if captured else None
 
     def step(self, batch: Batch, lr: float) -> Tensor:
         self._set_lr(lr)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from embryo_dist.errors import UserError
 from embryo_dist.ingest.frames import Unreadable
-from embryo_dist.ingest.sources.decoding import decode_bytes, to_8_bits
+from embryo_dist.ingest.sources.decoding import decode, to_8_bits
 from tests.ingest.exports import build, encode, noise, reasons, save
 
 RAMP = np.tile(np.arange(256, dtype=np.uint8), (8, 1))
@@ -34,7 +34,7 @@ WRITERS = {
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_ramp_keeps_its_contrast_at_any_depth(bits, kind):
     deep = np.rint(RAMP / 255 * (2**bits - 1)).astype(np.uint16)
-    (read,) = to_8_bits([decode_bytes(WRITERS[kind](deep), colour=False)], None)
+    (read,) = to_8_bits([decode(io.BytesIO(WRITERS[kind](deep)), colour=False)], None)
     np.testing.assert_array_equal(read, RAMP)
 
 
@@ -48,18 +48,18 @@ def test_the_planes_of_a_stack_share_one_scale():
 
 def test_a_jpeg_may_lack_its_end_marker_but_no_data():
     data = encode(noise(shape=(64, 64)))
-    np.testing.assert_array_equal(decode_bytes(data[:-2], colour=False), Image.open(io.BytesIO(data)))
+    np.testing.assert_array_equal(decode(io.BytesIO(data[:-2]), colour=False), Image.open(io.BytesIO(data)))
     for kept in range(2, len(data) - 3, 37):
         for ending in (b"", b"\xff\xd9", bytes(9000)):
             with pytest.raises(Unreadable):
-                decode_bytes(data[:kept] + ending, colour=False)
+                decode(io.BytesIO(data[:kept] + ending), colour=False)
 
 
 def test_exif_rotation_is_ignored():
     exif = Image.Exif()
     exif[0x0112] = 6
     for kind in ("JPEG", "PNG"):
-        read = decode_bytes(encode(RAMP, kind, exif=exif), colour=False)
+        read = decode(io.BytesIO(encode(RAMP, kind, exif=exif)), colour=False)
         np.testing.assert_allclose(read, RAMP, atol=2)
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from scipy.sparse.csgraph import connected_components
 
-from embryo_dist.ingest.sources.decoding import decode_bytes
+from embryo_dist.ingest.sources.decoding import decode
 from embryo_dist.shards.copies import BITS, find_copies, group_copies, image_hashes, phash
 from embryo_dist.shards.reading import open_shards
 from tests.ingest.exports import encode, noise, well
@@ -32,7 +32,7 @@ def test_copies_are_found_and_other_embryos_in_the_same_well_are_not(copy):
 @pytest.mark.parametrize(("folder", "files"), [("sfu", "*"), ("graded", "*"), ("stork", "*_0_*")])
 def test_real_embryos_are_copies_of_themselves_alone(real_data, folder, files):
     paths = sorted((real_data / folder).glob(f"*/{files}.jpg"))
-    frames = [decode_bytes(path.read_bytes(), colour=False) for path in paths]
+    frames = [decode(io.BytesIO(path.read_bytes()), colour=False) for path in paths]
     copies = [phash(COPIES["compressed"](COPIES["halved"](frame))) for frame in frames]
     assert find_copies(copies, map(phash, frames)).tolist() == [*range(len(frames))]
 

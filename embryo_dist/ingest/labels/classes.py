@@ -46,10 +46,9 @@ def class_columns(table: pd.DataFrame, classes: ClassMaps) -> dict[str, pd.Serie
 
 
 def _class_of(grade: str, classes: Iterable[tuple[str, tuple[str, ...]]]) -> str:
+    grade = grade.replace(" ", "")
     for name, grades in classes:
-        if any(
-            fnmatch.fnmatchcase(grade.replace(" ", ""), spelt.lower().replace(" ", "")) for spelt in grades
-        ):
+        if any(fnmatch.fnmatchcase(grade, spelt.lower().replace(" ", "")) for spelt in grades):
             return name.lower()
     return ""
 

@@ -86,12 +86,8 @@ def make_metadata(
             f"Embryo {blank.min()} has no patient ({len(blank)} have none): fill in the column, "
             "or use --group-by embryo."
         )
-    labels = sorted(set(metadata) - set(IDENTITY))
-    return (
-        metadata[[name for name in IDENTITY if name in metadata] + labels].sort_index(),
-        rejections,
-        classes,
-    )
+    columns = [name for name in IDENTITY if name in metadata] + sorted(set(metadata) - set(IDENTITY))
+    return metadata[columns].sort_index(), rejections, classes
 
 
 def _unmatched(names: pd.Index, others: pd.Index, reason: str) -> list[Rejection]:

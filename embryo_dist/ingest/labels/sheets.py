@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,15 +67,11 @@ class Sheet:
     """Each row that is not empty, with its number as a spreadsheet shows it."""
 
     def number(self, line: int, row: dict[str, str], column: str) -> float:
-        try:
-            value = float(plain(row[column].lower().replace("\N{MINUS SIGN}", "-").removesuffix("h").strip()))
-        except ValueError:
-            value = math.nan
-        if not math.isfinite(value):
-            raise UserError(
-                f"Row {line} of {self.path} has {row[column]!r} for {column}: write a plain number."
-            )
-        return value
+        text = row[column].lower().replace("\N{MINUS SIGN}", "-").removesuffix("h").strip()
+        with suppress(ValueError):
+            if math.isfinite(value := float(plain(text))):
+                return value
+        raise UserError(f"Row {line} of {self.path} has {row[column]!r} for {column}: write a plain number.")
 
 
 def read_sheet(
@@ -93,7 +90,7 @@ def read_sheet(
     if path.suffix.lower() in (".xls", ".ods", ".numbers"):
         raise UserError(f"{path} is in a format that cannot be read: save it as .xlsx or CSV.")
     _check_size(path, path.stat().st_size)
-    readings = _excel(path, sheet) if is_excel else {mark: _csv(path, mark) for mark in ",;\t|"}
+    readings = _excel(path, sheet) if is_excel else {mark: partial(_csv, path, mark) for mark in ",;\t|"}
     found = {name: _find_header(path, rows(), headings, needs) for name, rows in readings.items()}
     if is_id and not any(found.values()):
         found = {name: _header_above(rows(), headings, is_id) for name, rows in readings.items()}
@@ -191,20 +188,17 @@ def _text(cell: object) -> str:
     return text[2:-1] if text.startswith('="') and text.endswith('"') else text  # How CSVs keep zeros.
 
 
-def _csv(path: Path, separator: str) -> Callable[[], CellRows]:
-    def rows() -> CellRows:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines, done = iter(lambda: file.readline(_LONGEST_LINE), ""), 0
-            try:
-                for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
-                    yield [_text(cell) for cell in cells]
-                    done += 1
-            except UnicodeDecodeError:
-                raise UserError(f"{path} is not UTF-8 text: save it as .xlsx or as CSV UTF-8.") from None
-            except csv.Error:
-                raise _Misquoted(f"Row {done + 1} of {path} has a stray quotation mark: remove it.") from None
-
-    return rows
+def _csv(path: Path, separator: str) -> CellRows:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        lines, done = iter(lambda: file.readline(_LONGEST_LINE), ""), 0
+        try:
+            for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
+                yield [_text(cell) for cell in cells]
+                done += 1
+        except UnicodeDecodeError:
+            raise UserError(f"{path} is not UTF-8 text: save it as .xlsx or as CSV UTF-8.") from None
+        except csv.Error:
+            raise _Misquoted(f"Row {done + 1} of {path} has a stray quotation mark: remove it.") from None
 
 
 def _excel(path: Path, sheet: str | None) -> dict[str, Callable[[], CellRows]]:

@@ -1,6 +1,8 @@
 """The label table, matched to the embryos that have images."""
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -77,20 +79,13 @@ def _is_one_of(embryos: Collection[str]) -> Callable[[str], bool]:
 
 
 def _cells(sheet: Sheet) -> pd.DataFrame:
-    lines: list[int] = []
-    cells: dict[str, list[str]] = {name: [] for name in sheet.columns}
-    shared: dict[str, str] = {}
-    for line, row in sheet.rows:
-        if len(lines) == MAX_ROWS:
-            raise UserError(
-                f"{sheet.path} has more than the limit of {MAX_ROWS:,} rows: give a row an embryo."
-            )
-        lines.append(line)
-        for name in sheet.columns:
-            cells[name].append(shared.setdefault(row[name], row[name]))
-    if not lines:
+    first = itertools.islice(sheet.rows, MAX_ROWS + 1)
+    rows = {line: tuple(map(sys.intern, row.values())) for line, row in first}  # Most cells repeat.
+    if len(rows) > MAX_ROWS:
+        raise UserError(f"{sheet.path} has more than the limit of {MAX_ROWS:,} rows: give a row an embryo.")
+    if not rows:
         raise UserError(f"{sheet.path} has a header but no rows: check --labels.")
-    return pd.DataFrame(cells, index=lines, dtype=str)
+    return pd.DataFrame(list(rows.values()), list(rows), sheet.columns, dtype=str)
 
 
 def _named_rows(table: pd.DataFrame, ids: pd.Series, path: Path) -> tuple[pd.DataFrame, pd.Series]:

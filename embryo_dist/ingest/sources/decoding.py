@@ -1,6 +1,5 @@
 """Image files to pixels, for building and for prediction alike. EXIF rotation is not applied."""
 
-import io
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -93,10 +92,6 @@ def _decode_jpeg(data: bytes, colour: bool) -> np.ndarray:
         lost_rows = "premature end" in str(error).lower()
         raise Unreadable("the JPEG is cut off" if lost_rows else str(error)) from None
     return pixels if colour else pixels[..., 0]
-
-
-def decode_bytes(data: bytes, colour: bool) -> np.ndarray:
-    return decode(io.BytesIO(data), colour)
 
 
 def _peak(planes: Sequence[np.ndarray]) -> int:

@@ -1,5 +1,6 @@
 """EmbryoScope databases: SQLite, one a slide."""
 
+import io
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -9,7 +10,7 @@ import numpy as np
 
 from embryo_dist.config.shards import SourceOptions
 from embryo_dist.ingest.frames import Frame, Unreadable
-from embryo_dist.ingest.sources.decoding import decode_bytes
+from embryo_dist.ingest.sources.decoding import decode
 
 SUFFIXES = (".pdb",)
 
@@ -46,8 +47,7 @@ def _days(value: object) -> float:
 
 def read(frame: Frame, colour: bool) -> np.ndarray:
     with _opened(frame.path) as database:
-        found = database.execute("SELECT * FROM IMAGES WHERE rowid = ?", [frame.part])
-        row = {
-            name.lower(): value for (name, *_), value in zip(found.description, found.fetchone(), strict=True)
-        }
-        return decode_bytes(row.get("image") or row.get("image_data") or b"", colour)
+        database.row_factory = sqlite3.Row
+        found = database.execute("SELECT * FROM IMAGES WHERE rowid = ?", [frame.part]).fetchone()
+        row = {name.lower(): value for name, value in dict(found).items()}
+        return decode(io.BytesIO(row.get("image") or row.get("image_data") or b""), colour)

@@ -39,9 +39,6 @@ class Index:
     def names(self) -> Iterator[str]:
         return (name for (name,) in self.database.execute("SELECT DISTINCT embryo FROM frames ORDER BY 1"))
 
-    def recordings(self) -> Iterator[tuple[str, list[Frame]]]:
-        return ((embryo, self.frames(embryo)) for embryo in self.names())
-
     def frames(self, embryo: str, hours: tuple[float, float] | None = None) -> list[Frame]:
         """An embryo's frames, or those between two times, in an order that no file system decides."""
         between = "AND hpi BETWEEN ? AND ?" if hours else ""

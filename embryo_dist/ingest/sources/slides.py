@@ -80,11 +80,8 @@ def open_slide(path: str, bit_depth: int | None, *, mask: bool = False) -> Pictu
         with open(path, "rb") as file:
             return Picture(to_8_bits([decode(file, colour=True)], bit_depth)[0])
     except Unreadable as error:
-        if (
-            pyramidal
-            and not _openslide()
-            and (isinstance(error, TooLarge) or path.lower().endswith(SUFFIXES))
-        ):
+        is_slide = path.lower().endswith(SUFFIXES) or (pyramidal and isinstance(error, TooLarge))
+        if is_slide and not _openslide():
             raise UserError("Whole slides need OpenSlide: install the `slides` extra.") from None
         raise
 

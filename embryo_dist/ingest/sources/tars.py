@@ -13,7 +13,7 @@ import numpy as np
 
 from embryo_dist.ingest.frames import Frame, Unreadable
 from embryo_dist.ingest.sources import images, tiffs
-from embryo_dist.ingest.sources.decoding import MAX_PIXELS, TooLarge, decode_bytes, opened, recolour
+from embryo_dist.ingest.sources.decoding import MAX_PIXELS, TooLarge, decode, opened, recolour
 
 SUFFIXES = (".tar",)
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
@@ -127,7 +127,7 @@ def read(frame: Frame, colour: bool) -> np.ndarray:
             if getattr(tiff, "is_animated", False):
                 raise Unreadable("a TIFF of several pages is not read within a tar: unpack it")
     if not data.startswith(np.lib.format.MAGIC_PREFIX):
-        return decode_bytes(data, colour)
+        return decode(io.BytesIO(data), colour)
     try:
         pixels = np.load(io.BytesIO(data), allow_pickle=False).squeeze()
     except (ValueError, EOFError, MemoryError):

@@ -35,13 +35,10 @@ class Gradient(NamedTuple):
         """Compute it, add a shortcut's gradient `skip`, and go back through the ReLU of `producer`."""
         g, weights, folded = self
         depth = 0 if weights is None else len(weights)
-        gate, y, statistics, floor, sums = (
-            producer.relu_inputs() if producer else (None, None, None, 0.0, None)
-        )
+        *relu, sums = producer.relu_inputs() if producer else (None, None, None, 0.0, None)
         in_place = not depth and producer is not None and producer.repeats_relu
         out = g if in_place else g.new_empty(*g.shape[:3], (g if weights is None else weights).shape[-1])
         terms = g, weights, depth, folded, skip, *g.shape[1:3], stride
-        relu = gate, y, statistics, floor
         run(kernels.relu_backward, out, *terms, *relu, None if in_place else out, sums, depth=depth)
         return out
 
@@ -85,8 +82,8 @@ class Unit:
     def relu_inputs(self) -> tuple[Tensor | None, Tensor | None, Tensor, float, Tensor]:
         return self.gate, self.y, self.statistics, self.floor, self.g_sums
 
-    def relu_backward(self, gradient: Gradient, skip: Tensor | None = None, stride: int = 1) -> Tensor:
-        return gradient.materialize(skip, stride, self)
+    def relu_backward(self, gradient: Gradient) -> Tensor:
+        return gradient.materialize(producer=self)
 
     def share_relu_backward(self, other: "Unit", g: Tensor) -> None:
         """For a shortcut: `g` has been through the ReLU of `other`, the unit that it is added to."""

@@ -26,7 +26,7 @@ from embryo_dist.files import cache_folder, write_text
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.terminal import say
 from embryo_dist.training.fast import hardware
-from embryo_dist.training.fast.self_check import FALLS_BACK, SELF_CHECK, Errors, fused_blocks, whole_encoder
+from embryo_dist.training.fast.self_check import FALLS_BACK, SELF_CHECK, fused_blocks, whole_encoder
 from embryo_dist.training.step import take_chunk
 
 FUSED, COMPILED = "the fused encoder", "the compiled encoder"
@@ -93,9 +93,7 @@ def _check(candidate: Implementation, config: TrainConfig, encoder: Encoder, loa
         images, bf16 = candidate.augment(*chunk), hardware.uses_bf16(config, world.device)
         same_views = bool((images - loader.transform(*chunk)).abs().max() <= PIXEL_TOLERANCE)
         # No rank stops at its first fault: the others would wait for it in their collectives.
-        blocks: list[Errors] = (
-            [*fused_blocks(encoder, images, counts.here)] if candidate.name == FUSED else []
-        )
+        blocks = [*fused_blocks(encoder, images, counts.here)] if candidate.name == FUSED else []
         blocks += whole_encoder(encoder, candidate.encode, images, counts.here, bf16)
     except torch.OutOfMemoryError:
         raise
@@ -109,9 +107,8 @@ def _check(candidate: Implementation, config: TrainConfig, encoder: Encoder, loa
     for rank, (fault, _) in enumerate(found):
         if fault:
             return Verdict(False, f"on rank {rank}, {fault}")
-    return Verdict(
-        True, f"its worst block has {max(ratio for _, ratio in found):.2f} times plain bf16's error"
-    )
+    worst = max(ratio for _, ratio in found)
+    return Verdict(True, f"its worst block has {worst:.2f} times plain bf16's error")
 
 
 def _verdict_file(candidate: Implementation, config: TrainConfig, encoder: Encoder, loader: Loader) -> Path:
@@ -131,13 +128,8 @@ def _verdict_file(candidate: Implementation, config: TrainConfig, encoder: Encod
 
 def _source_digest() -> str:
     """Our own version, in a form that also changes when someone edits a kernel."""
-    package = Path(__file__).parents[2]
-    files = [
-        file
-        for name in ("data", "distributed", "models", "training")
-        for file in (package / name).rglob("*.py")
-    ]
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _recall(file: Path) -> Verdict | None:

@@ -50,11 +50,9 @@ class Errors:
         for name, error in self.fast.items():
             if not error <= TENSOR_MARGIN * self.plain[name]:
                 return f"in {self.block}, {name} has {error / self.plain[name]:.1f} times plain bf16's error"
-        return (
-            None
-            if self.ratio <= BLOCK_MARGIN
-            else f"{self.block} has {self.ratio:.1f} times plain bf16's error"
-        )
+        if not self.ratio <= BLOCK_MARGIN:
+            return f"{self.block} has {self.ratio:.1f} times plain bf16's error"
+        return None
 
 
 def whole_encoder(
