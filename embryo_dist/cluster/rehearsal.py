@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -91,15 +92,7 @@ def rehearse(shards: Path, backbone: str, out: Path, devices: int, *, all_nodes:
     if done.returncode:
         *_, last = f"status {done.returncode}\n{done.stderr}".strip().splitlines()
         raise UserError(last.removeprefix("embryo-dist: "))
-    checks = [
-        line.removeprefix(SELF_CHECK).strip()
-        for line in done.stdout.splitlines()
-        if line.startswith(SELF_CHECK)
-    ]
+    checks = re.findall(rf"^{SELF_CHECK} (.*)", done.stdout, re.MULTILINE)
     history = Run(out).metrics() if Run(out).metrics_file.exists() else []
-    speeds = [
-        each["views_per_second"]
-        for each in history
-        if "loss" in each and each["epoch"] > EPOCHS - TIMED_EPOCHS
-    ]
-    return Rehearsal(checks, median(speeds) if speeds else None)
+    timed = [each for each in history if "loss" in each and each["epoch"] > EPOCHS - TIMED_EPOCHS]
+    return Rehearsal(checks, median(each["views_per_second"] for each in timed) if timed else None)

@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -27,11 +26,6 @@ class JobFailed(UserError):
     def __init__(self, message: str, exit_status: int) -> None:
         super().__init__(message)
         self.exit_status = exit_status
-
-
-def require_slurm() -> None:
-    if not shutil.which("sbatch"):
-        raise UserError("There is no sbatch here: submit from a Slurm login node, or run the command itself.")
 
 
 def is_configured() -> bool:
@@ -121,6 +115,5 @@ def _show(log: Path, start: int) -> int:
         file.seek(start)
         text = file.read()
     lines = text[: text.rfind(b"\n") + 1]
-    sys.stdout.write(lines.decode(errors="replace"))
-    sys.stdout.flush()
+    print(lines.decode(errors="replace"), end="", flush=True)
     return len(lines)

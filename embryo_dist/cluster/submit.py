@@ -1,6 +1,7 @@
 """`submit`: check a command, then run it as a Slurm job."""
 
 import dataclasses
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +34,8 @@ def submit(config: SubmitConfig) -> Job:
     name, options = parse(config.command)
     if (profile.nodes or 1) > 1 and name not in SEVERAL_NODES:
         raise UserError(f"{name} runs on one node: add --nodes 1.")
-    if not config.dry_run:
-        slurm.require_slurm()
+    if not (config.dry_run or shutil.which("sbatch")):
+        raise UserError("There is no sbatch here: submit from a Slurm login node, or run the command itself.")
     script = job_script(name, _checked(options, profile), profile)
     if config.dry_run:
         print(script, end="")

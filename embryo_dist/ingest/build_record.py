@@ -20,7 +20,7 @@ from embryo_dist.terminal import say
 
 UNCOMPARED = (
     "An earlier release built it, so only its preprocessing, embryos and labels were compared, and it is "
-    "never changed: for other frames, a --seed or other crops, choose a new --out."
+    "never changed: for other frames, crops or --seed, choose a new --out."
 )
 
 

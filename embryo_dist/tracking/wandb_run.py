@@ -1,8 +1,6 @@
 """One W&B run for a training. The library runs in another process (writer.py), and only sees what we send."""
 
 import atexit
-import itertools
-import json
 import os
 import queue
 import secrets
@@ -83,11 +81,8 @@ def _earlier(run: Run, first: Metrics | None) -> list[Metrics]:
     def order(metrics: Metrics) -> tuple[int, bool]:
         return metrics["step"], "kept" in metrics
 
-    if not run.metrics_file.exists():
-        return []
-    with run.metrics_file.open() as lines:  # Ranks may be appending: stop before this attempt's lines.
-        history = map(json.loads, lines)
-        return list(itertools.takewhile(lambda each: first is None or order(each) < order(first), history))
+    history = run.metrics() if run.metrics_file.exists() else []  # Ranks have begun to add this attempt's.
+    return [each for each in history if first is None or order(each) < order(first)]
 
 
 class _Writer(Child):

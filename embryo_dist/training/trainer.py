@@ -11,6 +11,7 @@ from embryo_dist.config.training import Execution
 from embryo_dist.data.loader import Batch
 from embryo_dist.distributed.batchnorm import BatchCounts, make_global
 from embryo_dist.distributed.engine import DDP, Engine, Tensors, Weights
+from embryo_dist.distributed.zero import ZeRO
 from embryo_dist.training.fast.graph import Replay
 from embryo_dist.training.fast.hardware import captures
 from embryo_dist.training.spec import TrainSpec
@@ -39,8 +40,6 @@ class Trainer:
         if execution.engine == "ddp":
             self._engine: Engine = DDP(network, self._optimizer)
         else:
-            from embryo_dist.distributed.zero import ZeRO
-
             self._engine = ZeRO(network, self._optimizer, int(execution.engine[-1]), len(sampler.chunks))
         self._eager = Step(spec, self._engine, counts)
         self._replay = Replay(self._eager, self._optimizer) if captured else None
