@@ -115,8 +115,11 @@ def _matches_contents(built: Shards, plan: BuildPlan, embryos: set[str]) -> bool
     if (given != found).any(axis=None) or set(manifest.labels) - {*given, "mask"}:
         return False
 
-    embryos = embryos.union(owners(plan.old.samples) if plan.old else ())
-    return set(owners(samples)) <= embryos <= {*owners(samples), *built.rejected()["embryo"]}
+    old, held = set(owners(plan.old.samples) if plan.old else ()), set(owners(samples))
+    unknown = embryos - held - set(built.rejected()["embryo"])
+    # --extend keeps a renamed embryo under its old id, so only its patient can be recognised.
+    added, gone = (set(plan.metadata["patient"].reindex(list(ids))) for ids in (unknown, old - embryos))
+    return held <= embryos | old and added <= gone
 
 
 def _file_state(path: str | Path) -> object:

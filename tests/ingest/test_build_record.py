@@ -88,3 +88,21 @@ def test_a_released_build_refuses_other_inputs(released, change):
         edit(released["labels"], "E1,P0", "E6,P3,Poor,A,2023-01-04\nE1,P0")
     with pytest.raises(UserError, match=REFUSED):
         build(**released)
+
+
+def test_a_released_extension_with_a_renamed_embryo_is_done(tmp_path, capsys):
+    options = clinic(tmp_path, range(4))
+    build(tmp_path / "old", **options)
+    for frame in options["images"].glob("E0_*"):
+        frame.rename(frame.with_name(frame.name.replace("E0", "E9")))
+    edit(options["labels"], "E0,", "E9,")
+    options |= {"out": tmp_path / "out", "extend": tmp_path / "old"}
+    assert "E9" not in set(build(**options).samples["embryo"])
+    save(tmp_path / "out/.build", "0" * 64)  # As 0.3.0 wrote it.
+    build(**options)
+    assert "already done. An earlier release built it" in capsys.readouterr().out
+
+    stacks(options["images"], ["E6"], (115,))
+    edit(options["labels"], "E1,P0", "E6,P3,Poor,A,2023-01-04\nE1,P0")
+    with pytest.raises(UserError, match=REFUSED):
+        build(**options)
