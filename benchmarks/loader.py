@@ -15,6 +15,7 @@ import torch
 
 from benchmarks import stock
 from benchmarks.workload import prepare
+from embryo_dist.config.training import TaskOptions
 from embryo_dist.data.augment import augment, draw_paya
 from embryo_dist.data.loader import Loader
 from embryo_dist.data.pixels import Streamed
@@ -44,9 +45,16 @@ def main(folder: Path) -> None:
     print("\n| | views a CPU-second | growth of memory, MiB |\n|---|---|---|")
     show("stock", iter(stock.loader(folder, stock.Options(batch=BATCH, workers=0))), 64)
 
-    task, world = choose_task(open_shards(folder / "shards"), None, None, None), World(torch.device("cpu"))
+    task, world = choose_task(open_shards(folder / "shards"), TaskOptions()), World(torch.device("cpu"))
     rows, sampler = task.rows("train"), BatchSampler(SAMPLES, BATCH, BATCH, 100, 0, world)
-    batches = Loader(sampler, Streamed(task.shards, world.device), rows, task.labels(rows), 2, draw_paya)
+    batches = Loader(
+        sampler,
+        Streamed(task.shards, world.device),
+        rows,
+        task.targets[0].levels(task.samples(rows)).indices[:, None],
+        2,
+        draw_paya,
+    )
     show("ours, as it feeds a GPU, which augments", batches(range(sampler.steps)), 2000)
     show(
         "ours, augmenting on the CPU too",

@@ -16,6 +16,7 @@ from .config.shards import BuildConfig as BuildConfig
 from .config.shards import VerifyConfig as VerifyConfig
 from .config.tracking import DashboardConfig as DashboardConfig
 from .config.training import TrainConfig as TrainConfig
+from .config.tune import CrossvalConfig as CrossvalConfig
 from .config.tune import RunsConfig as RunsConfig
 from .config.tune import StudyConfig as StudyConfig
 from .config.tune import SweepConfig as SweepConfig
@@ -35,6 +36,7 @@ from .shards.verify import verify_shards as verify_shards
 from .synthetic.demo import demo as demo
 from .tracking.dashboard import dashboard as dashboard
 from .training.train import train as train
+from .tune.crossval import crossval as crossval
 from .tune.study import study as study
 from .tune.sweep import sweep as sweep
 

@@ -15,7 +15,7 @@ from embryo_dist.config.tune import TRAIN_OPTIONS, RunsConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import is_locked
 from embryo_dist.outputs import DETECTOR
-from embryo_dist.runs import Run
+from embryo_dist.runs import Run, validation_score
 from embryo_dist.tables import read_table
 from embryo_dist.terminal import say
 from embryo_dist.tune.pages.formatting import shown
@@ -106,7 +106,7 @@ def _read(run: Run, verdict: Row) -> tuple[Row, Row]:
         for metrics in run.metrics():
             step = int(metrics["step"])
             if metrics.get("kept"):
-                score = metrics.get("val_score", metrics.get("val_auc"))
+                score = validation_score(metrics)
                 row["val_score"] = score and float(score)
         if not running and run.metrics_file.read_bytes()[-1:].strip():
             notes.append(f"{run.metrics_file.name} ends in half a line")

@@ -51,7 +51,8 @@ def _any(_: Path) -> bool:
 
 
 _PAGE = _begins(rb'<!DOCTYPE html>.*"Content-Security-Policy".*<link rel="icon" href="data:,">')
-_PREDICTIONS = _begins(rb"embryo,patient,(cycle,)?(slide,)?split,label,score,prediction")
+_PREDICTIONS = _begins(rb"embryo,patient,(cycle,)?(slide,)?split,([^,\n]*_|)label,.*score,.*prediction")
+_REPORT = {"results.json": _begins(rb'\{\s*"task"'), "predictions.csv": _PREDICTIONS, "report.html": _PAGE}
 _TRAINING: dict[str, Recogniser] = {
     "metrics.jsonl": _any,
     "model.safetensors": _begins(rb'.{8}\{"__metadata__"'),
@@ -100,6 +101,12 @@ STUDY = Output(
     },
     marks=("runs.csv",),
 )
+CROSSVAL = Output(
+    "a cross-validation",
+    "`crossval`",
+    {"crossval.json": _begins(rb'\{"folds"'), "folds": _any, ".features": _any, **_REPORT},
+    marks=("crossval.json",),
+)
 COMPARISON = Output(
     "a comparison",
     "`compare`",
@@ -115,7 +122,7 @@ COMPARISON = Output(
 EVALUATION = Output(
     "an evaluation",
     "`evaluate`",
-    {"results.json": _begins(rb'\{\s*"task"'), "predictions.csv": _PREDICTIONS, "report.html": _PAGE},
+    _REPORT,
     marks=("results.json", "predictions.csv"),
 )
 SHARDS = Output(
@@ -163,14 +170,14 @@ WORKSPACES = Output(
     dict.fromkeys(("training.json", "sweep.json", "throughput.json"), _begins(rb'\{\s*"section"')),
 )
 
-_EXCLUSIVE = (RUN, DETECTOR, SWEEP, STUDY, COMPARISON, EVALUATION, SHARDS, EMBEDDING)
+_EXCLUSIVE = (RUN, DETECTOR, SWEEP, STUDY, CROSSVAL, COMPARISON, EVALUATION, SHARDS, EMBEDDING)
 """No two of these share a folder. A run holds an evaluation's files too, so it comes first."""
 
 
 def scores_table(name: str) -> Output:
     """The table of `predict`, under the name that the user chose. One with a column added is the user's."""
     first = rb"embryo(,patient)?(,cycle)?(,slide)?,rank,score(,prediction)?"
-    behind = rb"(?>,([^,\n]*_)?(score|spread|p_[^,\n]*))*"
+    behind = rb"(?>,([^,\n]*_)?(score|prediction|spread|p_[^,\n]*))*"
     name = glob.escape(name)
     return Output("scores", "`predict`", {name: _begins(first + behind + rb",reason\r?\n")}, marks=(name,))
 
@@ -208,7 +215,7 @@ def check_output(
     for place in () if begun else (folder.resolve(), *folder.resolve().parents):
         if place in sources:
             raise UserError(f"{output.maker} reads {place}, and writes nothing there: {fix}.")
-        if output in (RUN, EVALUATION) and any(kind.is_in(place) for kind in (RUN, SWEEP, STUDY)):
+        if output in (RUN, EVALUATION) and any(kind.is_in(place) for kind in (RUN, SWEEP, STUDY, CROSSVAL)):
             break  # A part of work that was begun there.
     for pattern, recognise in output.files.items():
         for path in folder.glob(pattern):

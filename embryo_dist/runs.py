@@ -1,7 +1,7 @@
 """The files of a run folder."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,9 @@ from embryo_dist.config.schema import read_yaml
 from embryo_dist.config.training import TrainConfig
 from embryo_dist.errors import UserError
 from embryo_dist.tables import read_table
+
+FOLDS_FILE = "crossval.json"
+"""Marks the folder of a cross-validation, and says how many folds it has."""
 
 
 @dataclass(frozen=True)
@@ -102,12 +105,25 @@ class Run:
         return set(read_table(self.patients_file)["patient"])
 
 
+def validation_score(metrics: dict[str, Any]) -> float | None:
+    """Of an epoch's line in metrics.jsonl: the AUC, a concordance, or their mean over several tasks."""
+    score: float | None = metrics.get("val_score", metrics.get("val_auc"))
+    return score
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """A model's file, with the run that made it if that is at hand."""
 
     file: Path
     run: Run | None
+    crossval: Path | None = None
+    """The cross-validation in whose ensemble it serves."""
+
+    @property
+    def owner(self) -> Path:
+        """What the user named."""
+        return self.crossval or self.path
 
     @property
     def path(self) -> Path:
@@ -120,6 +136,10 @@ class ModelSource:
 
 def find_model(path: Path) -> ModelSource:
     """The model of a run folder or a file. A file that lies in its run is not parted from it."""
+    if (path / FOLDS_FILE).is_file():
+        raise UserError(
+            f"{path} holds a model for each fold, and one is needed here: name {fold_folder(path, 0)}."
+        )
     run = Run(path.parent if path.is_file() else path)
     file = path if path.is_file() else run.model_file
     if not file.is_file():
@@ -127,3 +147,17 @@ def find_model(path: Path) -> ModelSource:
         raise UserError(f"{path} holds no {file.name}: {fix}.")
     whole = file == run.model_file and run.config_file.is_file() and run.fingerprint_file.is_file()
     return ModelSource(file, run if whole else None)
+
+
+def find_models(path: Path) -> list[ModelSource]:
+    """The model of a run folder or a file, or those of a cross-validation's folds."""
+    if not (path / FOLDS_FILE).is_file():
+        return [find_model(path)]
+    folds = [fold_folder(path, fold) for fold in range(json.loads((path / FOLDS_FILE).read_text())["folds"])]
+    if not all(Run(fold).model_file.is_file() for fold in folds):
+        raise UserError(f"{path} lacks the model of a fold: run its `crossval` command again.")
+    return [replace(find_model(fold), crossval=path) for fold in folds]
+
+
+def fold_folder(crossval: Path, fold: int) -> Path:
+    return crossval / "folds" / str(fold)

@@ -10,12 +10,12 @@ from embryo_dist.cluster.script import job_script, log_folder
 from embryo_dist.config.cluster import Profile, SubmitConfig
 from embryo_dist.config.commands import parse
 from embryo_dist.config.training import TrainConfig
-from embryo_dist.config.tune import ManyRuns, StudyConfig, SweepConfig
+from embryo_dist.config.tune import CrossvalConfig, ManyRuns, StudyConfig, SweepConfig
 from embryo_dist.errors import UserError
-from embryo_dist.runs import find_model
+from embryo_dist.runs import find_models
 from embryo_dist.terminal import say
 
-SEVERAL_NODES = ("train", "sweep", "study", "doctor")
+SEVERAL_NODES = ("train", "crossval", "sweep", "study", "doctor")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +74,13 @@ def _checked(options: Any, profile: Profile) -> Any:
     from embryo_dist.tune.study import check_study
     from embryo_dist.tune.sweep import check_sweep
 
+    if isinstance(options, CrossvalConfig):
+        from embryo_dist.tune.crossval import check_crossval, needs_ray
+
+        if needs_ray(options, profile.nodes or 1, profile.gpus or 0) and not profile.container:
+            check_extra()
+        check_crossval(options)
+        return options
     if not profile.container:  # An image has packages of its own.
         check_extra()
     if isinstance(options, SweepConfig):
@@ -89,7 +96,7 @@ def _check_inputs(options: Any) -> None:
     for path in filter(None, [*values.get("runs", ()), *map(values.get, ["run", "images", "labels"])]):
         path.stat()
     for folder in filter(Path.is_dir, values.get("runs", ())):
-        find_model(folder)
+        find_models(folder)
     for location in filter(None, map(values.get, ["data", "shards"])):
         from embryo_dist.shards.reading import open_shards
 

@@ -62,6 +62,11 @@ def _check_one_task(runs: Sequence[ModelSource], cards: Sequence[Card]) -> None:
                 f"{run.path} was trained without labels and predicts nothing: give it a classifier with "
                 f"`train --init {run.path} --unfreeze 0` on labelled shards, and compare that run."
             )
+        if len(card.targets) > 1 or card.covariates or not card.targets[0].classes:
+            raise UserError(
+                f"compare takes models of one task of classes, with no covariates, unlike {run.path}: "
+                f"make one of its encoder with `train --init {run.path} --unfreeze 0`."
+            )
     a, b = (
         f"{card.targets[0].name} ({', '.join(sorted(card.targets[0].classes))})"
         + ("" if card.hpi is None else f" at {card.hpi:g} hpi")

@@ -33,6 +33,7 @@ COMMANDS = {
         "Train the CNN that finds embryos in frames.", "train_detector", "DetectorConfig"
     ),
     "train": Command("Train, score and report one model.", "train", "TrainConfig"),
+    "crossval": Command("Cross-validate a model over folds of patients.", "crossval", "CrossvalConfig"),
     "evaluate": Command("Report on runs, on their own shards or others.", "evaluate", "EvaluateConfig"),
     "predict": Command("Score and rank embryos from raw frames.", "predict", "PredictConfig"),
     "embed": Command("Write an encoder's features of every sample.", "embed", "EmbedConfig"),
@@ -107,7 +108,6 @@ def _parser(name: str, described: list[Option]) -> argparse.ArgumentParser:
         elif option.form == "switch":
             parser.add_argument(flag(option.name), action=argparse.BooleanOptionalAction, **how)
         elif option.form == "flag":
-            parser.add_argument(
-                flag(option.name), nargs="+" if option.many else None, metavar=option.takes, **how
-            )
+            how |= {"nargs": "+", "action": "extend"} if option.many else {}
+            parser.add_argument(flag(option.name), metavar=option.takes, **how)
     return parser

@@ -42,6 +42,7 @@ def _option(field: dataclasses.Field[Any], hint: Any, text: str) -> Option:
         form = "positional"
     literals = [kind for kind in kinds if typing.get_origin(kind) is Literal]
     words = [str(word) for literal in literals for word in typing.get_args(literal)]
+    words += ["COLUMN"] * (int in kinds and str in kinds)
     takes = "|".join(["N"] * (int in kinds) + words) or ("X" if float in kinds else field.name.upper())
     required = field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
     if field.default is not False and field.default not in (dataclasses.MISSING, None, ()):

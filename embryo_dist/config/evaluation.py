@@ -23,22 +23,25 @@ class ReportOptions:
 @record
 class EvaluateConfig(ReportOptions):
     runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL] = ()
-    """Finished runs, or model files. Several, of one task, are shown side by side."""
+    """Finished runs, cross-validations or model files. Several, of one task, are shown side by side."""
     data: Location | None = None
     """The shards to report on. Default: those that the first run trained on."""
     split: Literal["auto", "test", "all"] = "auto"
     """Which embryos to report on. `auto` is all of them, in shards that are new to the models."""
+    where: Words = ()
+    """COLUMN=VALUE, or COLUMN=VALUE,VALUE for either: report only on the embryos that meet all of these."""
     out: AbsolutePath | None = None
     """Where to write. Default: the run itself on its own shards, else in evaluations/ beside the model."""
 
     def __post_init__(self) -> None:
         _check_runs(self.runs)
+        check_conditions(self.where)
 
 
 @record
 class PredictConfig(SourceOptions):
     runs: Annotated[tuple[AbsolutePath, ...], POSITIONAL] = ()
-    """Finished runs, or their model.safetensors. Those of one task form an ensemble; two tasks, a cascade."""
+    """Runs, cross-validations or model files. Those of one task form an ensemble; two tasks, a cascade."""
     out: AbsolutePath
     """The table of scores, a .csv file."""
     gradcam: AbsolutePath | None = None
@@ -60,11 +63,17 @@ class PredictConfig(SourceOptions):
 @record
 class ExportConfig:
     run: Annotated[AbsolutePath, POSITIONAL]
-    """A finished run, or its model.safetensors."""
+    """A finished run, cross-validation or model file."""
     out: AbsolutePath
     """The folder for model.onnx and model.json, or for the encoder."""
     encoder: bool = False
     """Write the bare encoder in place of ONNX, as a folder that timm (or transformers) loads."""
+
+
+def check_conditions(where: tuple[str, ...]) -> None:
+    for condition in where:
+        if "=" not in condition:
+            raise UserError(f"--where {condition} should be COLUMN=VALUE.")
 
 
 def _check_runs(runs: tuple[Path, ...]) -> None:

@@ -2,14 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.config.evaluation import ReportOptions, check_conditions
 from embryo_dist.config.schema import AbsolutePath, Location, record
+from embryo_dist.config.shards import Words
 from embryo_dist.config.tracking import TrackingOptions
 from embryo_dist.errors import UserError
 
 Switch = Literal["auto", "always", "never"]
+Folds = Annotated[
+    PositiveInt | Annotated[str, Field(pattern=r"[^\d\s.+-]")], Field(union_mode="left_to_right")
+]
+MOST_FOLDS = 100
 UNUSED_OPTIONS = {"ce": ("temperature", "head")}
 """The options that a method has no use for, and that a sweep therefore does not search."""
 
@@ -19,17 +24,79 @@ def _word(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-@record
-class Recipe:
-    """What is learnt, and how. A run folder keeps one recipe for good."""
+def _one_or_several(value: object) -> object:
+    return (value[0] if len(value) == 1 else value or None) if isinstance(value, list | tuple) else value
 
-    task: str | None = None
-    """The label column to learn. Default: the only one, or `viability`."""
+
+@record
+class TaskOptions:
+    """What is to be predicted, from what, and for whom."""
+
+    task: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None
+    """The label columns to learn. One of Gardner grades parts into expansion, icm and te.
+    Default: the only one, or `viability`."""
+    order: Words = ()
+    """TASK=BEST,...,WORST for each task whose grades are ordered. Letter grades need none."""
+    numeric: Words = ()
+    """The tasks that are numbers to estimate."""
     positive: Annotated[str | None, BeforeValidator(_word)] = None
-    """The class whose probability is the score.
-    Default: the best, if its spelling shows it (viable, A, KID+)."""
+    """The class whose probability is the score. The classes then count as having no order.
+    Default: the best, if its spelling shows it (viable, good, KID+)."""
+    covariates: Words = ()
+    """Label columns to predict from beside the images, such as the patient's age. They may have blanks."""
+    transfer: str | None = None
+    """The column that names each embryo's transfer, whose embryos share the outcome in the first --task."""
+    where: Words = ()
+    """COLUMN=VALUE, or COLUMN=VALUE,VALUE for either: use only the embryos that meet all of these."""
+    sensitivity: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """With two classes, set the threshold that finds this share of validation's positives.
+    Default: the threshold that maximises sensitivity plus specificity."""
     hpi: float | None = None
     """Which of the shards' times to learn from. Default: the latest."""
+    folds: Folds | None = None
+    """Deal the training and validation patients into this many folds, or by this column's values.
+    The test split stays blind."""
+    fold: NonNegativeInt = 0
+    """Which of the --folds validates, counted from 0."""
+    nested: bool = False
+    """Test on the --fold, and validate within the other folds: one of the runs of `crossval`."""
+    all_patients: bool = False
+    """With --nested or in `crossval`, deal the test split's patients into the folds too."""
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return (self.task,) if isinstance(self.task, str) else self.task or ()
+
+    @property
+    def orders(self) -> dict[str, list[str]]:
+        """Each task's grades, best first."""
+        pairs = (order.casefold().partition("=") for order in self.order)
+        return {name.strip(): [grade.strip() for grade in listed.split(",")] for name, _, listed in pairs}
+
+    @property
+    def numbers(self) -> list[str]:
+        return [name.lower() for name in self.numeric]
+
+    def __post_init__(self) -> None:
+        check_conditions(self.where)
+        for order, grades in zip(self.order, self.orders.values(), strict=False):
+            if len({*grades} - {""}) < max(len(grades), 2):
+                raise UserError(f"--order {order} should be TASK=BEST,...,WORST, with each grade once.")
+        if len({*self.orders, *self.numbers}) < len(self.order) + len(self.numeric):
+            raise UserError("A task is named twice in --order and --numeric: name it in one of them, once.")
+        count = MOST_FOLDS if isinstance(self.folds, str) else self.folds or 1
+        if self.folds == 1 or self.fold >= count or count > MOST_FOLDS:
+            raise UserError(
+                f"--fold counts from 0 and must be below --folds, which must be 2 to {MOST_FOLDS}."
+            )
+        if self.nested > bool(self.folds) or self.all_patients > self.nested:
+            raise UserError("--nested needs --folds, and --all-patients needs both: `crossval` sets them.")
+
+
+@record
+class Recipe(TaskOptions):
+    """What is learnt, and how. A run folder keeps one recipe for good."""
+
     method: Literal["supcon", "ce", "simclr"] = "supcon"
     """What trains the encoder: supervised contrast, cross-entropy, or contrast without labels."""
     backbone: str | None = None
@@ -50,7 +117,7 @@ class Recipe:
     epochs: PositiveInt | None = None
     """The most passes over the training split. Default: 200, or 20 with cross-entropy."""
     patience: PositiveInt | None = None
-    """Stop after this many epochs without a better validation AUC.
+    """Stop after this many epochs without a better validation AUC or concordance.
     Default: 30, and for a batch above 16 at least as many as make 200 steps."""
     batch_size: PositiveInt | None = None
     """Embryos in a step, over all ranks. Default: 16 a device."""
@@ -65,10 +132,6 @@ class Recipe:
     """Take BatchNorm statistics over all ranks, or on each (faster; results then depend on --devices)."""
     seed: NonNegativeInt = 0
     """Decides the initial weights, the order of samples and the augmentation."""
-    folds: PositiveInt | None = None
-    """Deal the training and validation patients into this many folds. The test split stays blind."""
-    fold: NonNegativeInt = 0
-    """Which of the --folds validates, counted from 0."""
     albumentations: dict[str, dict[str, Any] | None] | None = None
     """Your own augmentation in place of ours: albumentations transforms by name, with their arguments."""
 
@@ -107,9 +170,8 @@ class TrainConfig(Recipe, Execution, ReportOptions, TrackingOptions):
     """The run folder."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.batch_size == 1:
             raise UserError("--batch-size must be at least 2.")
-        if self.folds == 1 or self.fold >= (self.folds or 1):
-            raise UserError("--fold counts from 0 and must be below --folds, which must be at least 2.")
         if self.compile == "always" and self.engine != "ddp":
             raise UserError("--compile always needs --engine ddp: ZeRO runs the encoder uncompiled.")

@@ -1,4 +1,4 @@
-"""Options of `sweep` and `study`, which also take every option of `train`, and of `runs`."""
+"""Options of `crossval`, `sweep` and `study`, which also take every option of `train`, and of `runs`."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, model_serializer, model_validator
 from pydantic_core import ArgsKwargs
 
 from embryo_dist.config.schema import POSITIONAL, AbsolutePath, nearest, read_yaml, record, to_values
-from embryo_dist.config.training import UNUSED_OPTIONS, Recipe, TrainConfig
+from embryo_dist.config.training import UNUSED_OPTIONS, Folds, Recipe, TrainConfig
 from embryo_dist.errors import UserError
 
 MOST_TRIALS = 2000
@@ -78,6 +78,27 @@ class ManyRuns(TrainConfig):
         if name == "out":
             raise UserError("Each run's folder lies under --out: take `out` from among the values that vary.")
         return to_values(self.training({name: value}))[name]
+
+
+@record
+class CrossvalConfig(ManyRuns):
+    out: AbsolutePath
+    """The folder of the report and of every fold. It is itself a model: its folds' ensemble."""
+    folds: Folds = 5
+    """How many folds of patients, or a column whose values are the folds, such as the clinic."""
+    all_patients: bool = False
+    """Deal the test split's patients into the folds too. Otherwise it stays blind."""
+    devices: PositiveInt | None = None
+    """Ranks in each fold, all on one node. Default: one. A frozen encoder's features use every GPU."""
+
+    @classmethod
+    def _completed(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("fold"):
+            raise UserError("crossval runs every fold: leave out --fold.")
+        return given | {"folds": given.get("folds") or 5, "nested": True}
+
+    def samples(self) -> list[TrainConfig]:
+        return [self.training({})]
 
 
 @record
@@ -198,6 +219,8 @@ class StudyConfig(ManyRuns):
         """What sets each repeat of a run apart: its seed, and with --folds but no --fold, its fold."""
         if not self.folds or "fold" in self.fixed:
             return [{"seed": self.seed + count} for count in range(self.seeds)]
+        if isinstance(self.folds, str):
+            raise UserError("A study deals its seeds among a number of --folds: give one, or use `crossval`.")
         return [
             {"seed": self.seed + count, "fold": count % self.folds}
             for count in range(self.seeds * self.folds)

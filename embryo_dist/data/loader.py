@@ -39,7 +39,7 @@ class Loader:
     pixels: Source
     rows: Indices
     labels: Indices | None
-    """Without labels, each sample is a class of its own."""
+    """[rows, targets]. Without labels, each sample is a class of its own."""
     views: int
     draw: Callable[[Uniforms], Draws]
     transforms: "Transforms | None" = None
@@ -60,7 +60,7 @@ class Loader:
     def _batch(self, step: int) -> Batch:
         samples, positions = self.sampler.batch(step), self.sampler.positions
         everyone, mine = np.concatenate(positions), positions[self.sampler.world.rank]
-        labels = everyone if self.labels is None else self.labels[samples[everyone]]
+        labels = everyone[:, None] if self.labels is None else self.labels[samples[everyone]]
         targets = torch.from_numpy(labels.repeat(self.views, 0))
         pixels = self.pixels.read(self.rows[samples[mine]])
         uniforms = self.sampler.uniforms(step, self.views)[mine]

@@ -1,46 +1,102 @@
-"""One question asked of the shards: a target at one time."""
+"""One question asked of the shards: some targets and covariates, at one time, in one cohort."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from embryo_dist.config.schema import nearest
+from embryo_dist.config.training import TaskOptions
+from embryo_dist.data.folds import BLIND, OUTSIDE, folded, with_validation, within
 from embryo_dist.errors import UserError
 from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.shards.reading import Shards
-from embryo_dist.shards.splitting import assign_folds, link_patients
+from embryo_dist.shards.splitting import link_patients
 from embryo_dist.stats.bootstrap import Indices
-from embryo_dist.targets.choosing import choose_target
+from embryo_dist.targets.choosing import choose_targets
+from embryo_dist.targets.columns import read_column
+from embryo_dist.targets.covariates import Covariate, choose_covariate
+from embryo_dist.targets.grades import GARDNER_PARTS, is_gardner
 from embryo_dist.targets.target import Target
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
     shards: Shards
-    target: Target
+    """With this task's splits, and a column for each target and covariate."""
+    targets: tuple[Target, ...]
     hpi: float | None
+    covariates: tuple[Covariate, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        shards: Shards,
+        targets: Sequence[Target],
+        hpi: float | None,
+        covariates: Sequence[Covariate] = (),
+    ) -> Self:
+        columns = {each.name: read_column(shards.samples, each.name, each.gardner) for each in covariates}
+        columns |= {target.name: target.cells(shards) for target in targets}
+        shards = replace(shards, samples=shards.samples.assign(**columns))
+        return cls(shards, tuple(targets), hpi, tuple(covariates))
 
     def rows(self, split: str) -> Indices:
-        """The rows of `shards.samples` in `split`, or in `all` three, that have this time and a label."""
+        """The rows of `shards.samples` in `split`, or in `all` three, that have this time and any label."""
         samples = self.shards.samples
-        wanted = samples["split"].isin(SPLITS if split == "all" else [split]) & (
-            samples[self.target.name] != ""
-        )
+        labelled = (samples[[target.name for target in self.targets]] != "").any(axis=1)
+        wanted = samples["split"].isin(SPLITS if split == "all" else [split]) & labelled
         return np.flatnonzero(wanted if self.hpi is None else wanted & (samples["hpi"] == self.hpi))
 
     def samples(self, rows: Indices) -> pd.DataFrame:
         return self.shards.samples.iloc[rows]
 
-    def labels(self, rows: Indices) -> Indices:
-        return self.target.labels(self.samples(rows)).astype(np.int64)
+    def check(self, split: str) -> None:
+        """Refuse a cell that cannot be read, such as a class that training never saw."""
+        samples = self.samples(self.rows(split))
+        for read in (*(each.labels for each in self.targets), *(each.values for each in self.covariates)):
+            read(samples)
+
+    def with_split(self, split: pd.Series) -> Self:
+        return replace(self, shards=replace(self.shards, samples=self.shards.samples.assign(split=split)))
+
+    def where(self, conditions: Sequence[str]) -> Self:
+        samples = self.shards.samples
+        return self.with_split(samples["split"].where(within(samples, conditions), OUTSIDE))
 
 
-def choose_task(shards: Shards, column: str | None, hpi: float | None, positive: str | None) -> Task:
-    """The task that a user's words mean; what they leave open is taken from the shards."""
-    column, hpi, samples = choose_column(shards, column), choose_time(shards, hpi), shards.samples
-    train = samples[(samples["split"] == "train") & (hpi is None or samples["hpi"] == hpi)]
-    return Task(shards, choose_target(train, column, positive), hpi)
+def choose_task(shards: Shards, options: TaskOptions, frozen: bool = False) -> Task:
+    """The task that a user's words mean; what they leave open is taken from the shards.
+
+    In a cross-validation, a `frozen` encoder needs no validation split.
+    """
+    hpi, named = choose_time(shards, options.hpi), choose_columns(shards, options)
+    whole = (*options.orders, *options.numbers, *(named if options.positive and len(named) == 1 else ()))
+    columns = _parted(shards, named, whole)
+    inputs = _parted(shards, [_known(shards, name) for name in options.covariates], ())
+    if both := sorted(columns.keys() & inputs.keys() | {*named} & {*map(str.lower, options.covariates)}):
+        raise UserError(f"Column {both[0]} is to be predicted, so it cannot be among the --covariates too.")
+
+    samples = shards.samples
+    samples = samples.assign(
+        **{name: read_column(samples, name, part) for name, part in (columns | inputs).items()}
+    )
+    samples["split"] = samples["split"].where(within(samples, options.where), OUTSIDE)
+    if options.folds:
+        samples["split"] = folded(samples, shards, options, list(columns))
+    if options.nested and not frozen:
+        samples["split"] = with_validation(samples, list(columns))
+    cohort = samples[(samples["split"] != OUTSIDE) & (hpi is None or samples["hpi"] == hpi)]
+    train = cohort[cohort["split"] == "train"]
+    targets = choose_targets(columns, cohort, train, options)
+    if isinstance(options.folds, int):
+        _check_folds(cohort, targets, options)
+    labelled = train[(train[list(columns)] != "").any(axis=1)]
+    known = cohort[cohort["split"] != (BLIND if options.nested else "test")]
+    covariates = [choose_covariate(name, part, known, labelled) for name, part in inputs.items()]
+    return Task.of(shards, targets, hpi, covariates).with_split(samples["split"])
 
 
 def choose_time(shards: Shards, hpi: float | None) -> float | None:
@@ -54,32 +110,47 @@ def choose_time(shards: Shards, hpi: float | None) -> float | None:
     return hpi
 
 
-def choose_column(shards: Shards, column: str | None) -> str:
+def choose_columns(shards: Shards, options: TaskOptions) -> list[str]:
+    """The label columns that `--task` names."""
     columns = list(shards.manifest.labels)
     if not columns:
         raise UserError("These shards have no labels: build them with --labels, or use --method simclr.")
-    if column is None:
-        if len(columns) > 1 and "viability" not in columns:
-            raise UserError(f"Say which column to learn with --task: choose from {', '.join(columns)}.")
-        return columns[0] if len(columns) == 1 else "viability"
-    if column.lower() not in columns:
-        raise UserError(f"These shards have no column {column}: {nearest(column, columns)}")
-    return column.lower()
+    if named := options.tasks or (*options.orders, *options.numbers):
+        return [_known(shards, name) for name in named]
+    if len(columns) > 1 and "viability" not in columns:
+        raise UserError(f"Say which column to learn with --task: choose from {', '.join(columns)}.")
+    return columns if len(columns) == 1 else ["viability"]
 
 
-def refolded(task: Task, folds: int, fold: int) -> Task:
-    """The task with one of `folds` groups of patients as validation. Test stays as it is.
+def _known(shards: Shards, name: str) -> str:
+    if name.lower() not in shards.manifest.labels:
+        raise UserError(f"These shards have no column {name}: {nearest(name, shards.manifest.labels)}")
+    return name.lower()
 
-    The groups are the same for every task and time, so no run validates on whom its `--init` trained on.
-    """
-    samples, rows = task.shards.samples, np.r_[task.rows("train"), task.rows("val")]
-    groups, rest = link_patients(samples), samples["split"] != "test"
-    fewest = groups.iloc[rows].groupby(task.labels(rows)).nunique().min()
-    if fewest < folds:
-        raise UserError(
-            f"One class of {task.target.name} has only {fewest} patients, too few for --folds {folds}."
-        )
-    dealt = assign_folds(samples[rest], groups[rest], list(task.shards.manifest.labels), folds)
-    split = samples["split"].copy()
-    split[rest] = np.where(dealt == fold, "val", "train")
-    return replace(task, shards=replace(task.shards, samples=samples.assign(split=split)))
+
+def _parted(shards: Shards, names: list[str], whole: Sequence[str]) -> dict[str, str | None]:
+    """Each column with None. One of Gardner grades, unless `whole`, gives its parts, each with its name."""
+    found: dict[str, str | None] = {}
+    for name in names:
+        parts = name not in whole and is_gardner(shards.samples[name])
+        for part in GARDNER_PARTS if parts else [name]:
+            if part in found:
+                raise UserError(
+                    f"{part} is named twice, by itself or as a part of Gardner grades: name it once."
+                )
+            found[part] = name if parts else None
+    return found
+
+
+def _check_folds(cohort: pd.DataFrame, targets: Sequence[Target], options: TaskOptions) -> None:
+    dealt = cohort[cohort["split"].isin(SPLITS if options.nested else ["train", "val"])]
+    groups = link_patients(dealt)
+    for target in targets:
+        cells = dealt[target.name]
+        by_class = target.kind in ("binary", "multiclass")
+        fewest = groups[cells != ""].groupby(cells if by_class else cells != "").nunique().min()
+        if fewest < int(options.folds or 0):
+            raise UserError(
+                f"{'One class of' if by_class else 'Task'} {target.name} has only {fewest} patients, too few "
+                f"for --folds {options.folds}."
+            )

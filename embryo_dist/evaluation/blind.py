@@ -120,11 +120,11 @@ def leave_out_seen(task: Task, overlap: Overlap, split: str) -> tuple[Task, tupl
     seen = rows[overlap.proven[rows] < _needed(split)]
     if not len(seen):
         return task, ()
-    samples = task.shards.samples.copy()
-    samples.iloc[seen, samples.columns.get_loc("split")] = SEEN
+    splits = task.shards.samples["split"].copy()
+    splits.iloc[seen] = SEEN
     note = (
         f"Left out of {'validation' if split == 'val' else 'the test'}: {len(seen)} of {len(rows)} "
         f"{sample_noun(task.shards.manifest.preprocessing)}s, as the model or its --init ancestor has seen "
         "them or their patients."
     )
-    return replace(task, shards=replace(task.shards, samples=samples)), (note,)
+    return task.with_split(splits), (note,)

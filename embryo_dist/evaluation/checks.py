@@ -7,11 +7,11 @@ from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import to_values
 from embryo_dist.data.task import Task, choose_time
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.columns import column, grades, groups
 from embryo_dist.models.saved import Card
 from embryo_dist.runs import ModelSource
 from embryo_dist.shards.channels import converted
 from embryo_dist.shards.reading import Shards, open_shards
+from embryo_dist.targets.columns import column, grades, groups
 from embryo_dist.targets.target import Target
 
 
@@ -31,16 +31,19 @@ def check_report_options(shards: Shards, options: ReportOptions) -> None:
 
 def matching_task(card: Card, shards: Shards) -> tuple[Task, tuple[str, ...]]:
     """A model's task on any shards, with a sentence for each way in which they were made differently."""
-    (target,) = targets_of(card)
+    targets = targets_of(card)
     stored, shards = shards.manifest.preprocessing, converted(shards, card.preprocessing)
     hpi, notes = matching_time(card, shards)
     if _form(stored) != _form(card.preprocessing):
         notes += (f"These shards hold {_form(stored)}, and are read as {_form(card.preprocessing)}.",)
-    if target.name not in shards.manifest.labels:
-        raise UserError(
-            f"These shards have no column {target.name}, the model's task: build them with that label."
-        )
-    return Task(shards, target, hpi), notes
+    for role, needed in (("task", targets), ("covariate", card.covariates)):
+        for each in needed:
+            if not {each.name, each.gardner} & shards.manifest.labels.keys():
+                raise UserError(
+                    f"These shards have no column {each.gardner or each.name}, the model's {role}: "
+                    "build them with that label."
+                )
+    return Task.of(shards, targets, hpi, card.covariates), notes
 
 
 def matching_time(card: Card, shards: Shards) -> tuple[float | None, tuple[str, ...]]:

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from embryo_dist.stats.bootstrap import Estimate, Floats, estimate, estimate_share, resample, tabulate
 from embryo_dist.targets.scores import Scores
 from embryo_dist.targets.target import Basis
 
 
-def metric_draws(scores: Scores) -> dict[str, Floats]:
-    return resample(scores.patients, lambda weights: scores.target.metrics(scores, weights))
+def metric_draws(scores: Scores, everyone: ArrayLike | None = None) -> dict[str, Floats]:
+    return resample(scores.patients, lambda weights: scores.target.metrics(scores, weights), everyone)
 
 
 def estimates(draws: Mapping[str, Floats], bases: Mapping[str, Basis]) -> dict[str, Estimate]:
@@ -37,7 +38,8 @@ def measure(scores: Scores, **more: Estimate) -> dict[str, Any]:
     """The metrics, and any `more`, with their intervals and counts."""
     target = scores.target
     confusion = np.zeros((len(target.classes),) * 2, int)
-    np.add.at(confusion, (scores.labels.astype(int), scores.predictions.astype(int)), 1)
+    if target.classes:
+        np.add.at(confusion, (scores.labels.astype(int), scores.predictions.astype(int)), 1)
     return {
         **tabulate(estimates(metric_draws(scores), _bases(scores)) | more),
         "embryos": len(scores),

@@ -15,27 +15,23 @@ from embryo_dist.stats.bootstrap import (
     resample,
     tabulate,
 )
+from embryo_dist.stats.concordance import pairs_within
 from embryo_dist.targets.scores import Scores, cycles
 
-NO_CHOICE = "no cycle has both a positive embryo and another"
+NO_CHOICE = "no cycle has embryos with different labels"
 
 
 def choices(scores: Scores, score: Floats) -> pd.DataFrame:
-    """How `score` does in each cycle that has both a positive embryo and another."""
-    table = pd.DataFrame({"patient": scores.patients, "positive": scores.observed == 1, "score": score})
+    """How `score` does in each cycle that has a better embryo and a worse."""
     cycle = cycles(scores.samples)
-    within = table.groupby(cycle)["score"]
-    table["rank"] = within.rank() * table["positive"]
-    table["top"] = table["positive"].astype(float).where(table["score"] == within.transform("max"))
+    ordered, pairs = pairs_within(cycle, scores.observed, score)
+    table = pd.DataFrame({"patient": scores.patients, "label": scores.observed, "score": score})
+    best, top = (table[name] == table.groupby(cycle)[name].transform("max") for name in ("label", "score"))
+    table = table.assign(ordered=ordered, pairs=pairs, best=best, top=best.astype(float).where(top))
+    # Embryos tied at the top are picked from at random.
     each = table.groupby(cycle).agg(
-        patient=("patient", "first"),
-        embryos=("score", "size"),
-        positives=("positive", "sum"),
-        ranks=("rank", "sum"),
-        top=("top", "mean"),  # Embryos tied at the top are picked from at random.
+        {"patient": "first", "ordered": "sum", "pairs": "sum", "best": "mean", "top": "mean"}
     )
-    each["pairs"] = each["positives"] * (each["embryos"] - each["positives"])
-    each["ordered"] = each["ranks"] - each["positives"] * (each["positives"] + 1) / 2  # Mann and Whitney's U
     return each[each["pairs"] > 0]
 
 
@@ -57,7 +53,7 @@ def ranking(scores: Scores) -> dict[str, Any]:
         **tabulate({
             name: estimate_share(draws, patients, NO_CHOICE) for name, draws in choice_draws(each).items()
         }),
-        "top_positive_by_chance": float((each["positives"] / each["embryos"]).mean()) if len(each) else None,
+        "top_positive_by_chance": float(each["best"].mean()) if len(each) else None,
         "cycles": len(each),
         "by": "cycle" if "cycle" in scores.samples and (scores.samples["cycle"] != "").any() else "patient",
     }  # fmt: skip

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from embryo_dist.data.task import Task, refolded
+from embryo_dist.data.task import Task, choose_task
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import TEST, Overlap, blind, find_overlap, leave_out_seen
 from embryo_dist.evaluation.checks import matching_task
@@ -25,12 +25,21 @@ class Selection:
     split: str
     """The rows to test on: `test` or `all`."""
     notes: tuple[str, ...]
+    where: tuple[str, ...] = ()
+    """As `evaluate` was given it."""
 
 
 def select(
-    sources: Sequence[ModelSource], shards: Shards, split: str = "test", unrelated_ids: bool = False
+    sources: Sequence[ModelSource],
+    shards: Shards,
+    split: str = "test",
+    unrelated_ids: bool = False,
+    where: Sequence[str] = (),
 ) -> list[Selection]:
-    """A selection for each model. The split `auto` is all of shards that are new to the models."""
+    """A selection for each model. The split `auto` is all of shards that are new to the models.
+
+    `where` takes the place of the cohort that a run has on its own shards.
+    """
     matched = [matching_task(load_card(source.file), shards) for source in sources]
     homes = [source.run_on(shards.fingerprint) for source in sources]
     if any(homes) and split == "all":
@@ -52,15 +61,32 @@ def select(
     for source, (task, notes), home, overlap in zip(sources, matched, homes, overlaps, strict=True):
         if home:
             trained = home.config()
-            task = refolded(task, trained.folds, trained.fold) if trained.folds else task
-            task, left_out = leave_out_seen(task, overlap, "val")
-            notes += (*home.provenance()["notes"], *left_out)
+            if source.crossval and trained.all_patients:
+                raise UserError(
+                    f"{source.crossval} trained on every patient of these shards, and its report is their "
+                    "test: name other shards with --data."
+                )
+            if trained.folds and not (source.crossval or where):
+                task = task.with_split(
+                    choose_task(shards, trained, trained.unfreeze == 0).shards.samples["split"]
+                )
+            task = task.where(where or trained.where)
+            if not source.crossval:
+                task, left_out = leave_out_seen(task, overlap, "val")
+                notes += (*home.provenance()["notes"], *left_out)
         else:
-            notes += overlap.notes
+            task, notes = task.where(where), notes + overlap.notes
         task, left_out = blind(task, together, split)
-        task.labels(task.rows(split))  # Refuses a class that the model does not know.
-        selections.append(Selection(source, task, split, tuple(dict.fromkeys(reasons + notes + left_out))))
+        task.check(split)
+        notes += _unknown_categories(task, split)
+        selections.append(
+            Selection(source, task, split, tuple(dict.fromkeys(reasons + notes + left_out)), tuple(where))
+        )
     return selections
+
+
+def _unknown_categories(task: Task, split: str) -> tuple[str, ...]:
+    return tuple(filter(None, (each.note(task.samples(task.rows(split))) for each in task.covariates)))
 
 
 def _choose_split(shards: Shards, overlap: Overlap, split: str) -> tuple[str, tuple[str, ...]]:

@@ -14,22 +14,18 @@ from embryo_dist.config.schema import to_yaml
 from embryo_dist.config.training import Recipe
 from embryo_dist.distributed.launch import Metrics, count_devices, launch
 from embryo_dist.distributed.world import World
-from embryo_dist.errors import Interrupted, UserError
+from embryo_dist.errors import UserError
 from embryo_dist.files import atomic, write_text
 from embryo_dist.models.backbone import Backbone, plan_backbone
-from embryo_dist.models.feature_cache import cached_features
-from embryo_dist.models.features import samples_at_once
+from embryo_dist.models.feature_cache import cached_chunks
 from embryo_dist.models.saved import FORMAT, load_card
 from embryo_dist.outputs import EMBEDDING, check_output, claimed
-from embryo_dist.runs import Run, find_model
+from embryo_dist.runs import FOLDS_FILE, Run, find_model
 from embryo_dist.shards.channels import converted
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import write_table
-from embryo_dist.terminal import Progress, counted, say
+from embryo_dist.terminal import counted, say
 
-BATCHES_IN_A_CHUNK = 32
-"""On each rank. Only one chunk's features are in memory at a time."""
-MOST_ROWS_IN_A_CHUNK = 16384
 _STORAGE_COLUMNS = ["digest", "phash", "shard", "offset", "crc32"]
 
 
@@ -80,7 +76,9 @@ def _is_trained_model(path: Path) -> bool:
     """Whether `path` is a run or its model, and not a backbone's name, folder or file."""
     if path.is_dir():
         return not (path / "config.json").exists() and (
-            Run(path).model_file.exists() or Run(path).fingerprint_file.exists()
+            Run(path).model_file.exists()
+            or Run(path).fingerprint_file.exists()
+            or (path / FOLDS_FILE).exists()
         )
     if path.is_file() and timm.is_model(path.stem):
         with suppress(UserError):
@@ -92,8 +90,6 @@ def _is_trained_model(path: Path) -> bool:
 def _embed(plan: _Plan, world: World) -> Iterator[Metrics]:
     config, shards = plan.config, converted(plan.shards, plan.preprocessing)
     encoder, total = plan.backbone.build().to(world.device), len(shards.samples)
-    batch = samples_at_once(world.device, encoder.size, 8 if config.symmetric else 1)
-    chunk = min(BATCHES_IN_A_CHUNK * batch * world.size, MOST_ROWS_IN_A_CHUNK)
     with ExitStack() as held:
         if world.is_main:
             held.enter_context(claimed(EMBEDDING, config.out, record=plan.record))
@@ -102,17 +98,9 @@ def _embed(plan: _Plan, world: World) -> Iterator[Metrics]:
             file = held.enter_context(held.enter_context(atomic(config.out / "features.npy")).open("wb"))
             header = {"descr": "<f4", "fortran_order": False, "shape": (total, encoder.width)}
             np.lib.format.write_array_header_1_0(file, header)
-        progress = held.enter_context(Progress("embedding", total))
-        for start in range(0, total, chunk):
-            if world.any_rank(world.stop.is_set())[0]:
-                raise Interrupted("Stopped: the same command carries on from what is in the feature cache.")
-            rows = np.arange(start, min(start + chunk, total))
-            found = cached_features(
-                encoder, shards, rows, world, symmetric=config.symmetric, show_progress=False
-            )
+        for found in cached_chunks(encoder, shards, np.arange(total), world, symmetric=config.symmetric):
             if world.is_main:
                 file.write(found.numpy().astype("<f4").tobytes())
-            progress.advance(len(rows))
     yield from ()
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -20,15 +20,16 @@ from embryo_dist.distributed.world import alone
 from embryo_dist.errors import UserError
 from embryo_dist.files import atomic, make_folder
 from embryo_dist.formatting import sample_noun
-from embryo_dist.inference.ensemble import combine, meaning, open_model, stages
+from embryo_dist.inference.ensemble import combine, meaning, open_models, stages
 from embryo_dist.inference.gradcam import grad_cam, overlay, visible
 from embryo_dist.inference.outliers import excess, no_limits
 from embryo_dist.ingest.crop.cropping import EMPTY_WELL, TWO_EMBRYOS
 from embryo_dist.ingest.samples import Sample, read_samples
-from embryo_dist.models.encoder import as_images
+from embryo_dist.models.encoder import Encoder, as_images
 from embryo_dist.models.features import over_symmetries, repeatable, samples_at_once
 from embryo_dist.models.saved import Card, Model
 from embryo_dist.outputs import check_output, gradcam_pictures, scores_table
+from embryo_dist.runs import find_models
 from embryo_dist.shards.reading import Pixels
 from embryo_dist.stats.bootstrap import Floats
 from embryo_dist.tables import write_table
@@ -46,12 +47,14 @@ class Met(NamedTuple):
     slide: str
     reason: str
     """Why it could not be read, if so."""
+    labels: Mapping[str, str]
 
 
 class Scored(NamedTuple):
     """What one model made of one embryo."""
 
-    outputs: Floats
+    outputs: tuple[Floats, ...]
+    """For each target."""
     excess: float
     """Above 1 for an outlier."""
     timed: bool
@@ -60,12 +63,16 @@ class Scored(NamedTuple):
 
 def predict(config: PredictConfig) -> pd.DataFrame:
     """Write and return a row for each embryo: its score and rank, or the reason why it has none."""
-    models = [open_model(path).to(alone().device) for path in config.runs]
+    models = open_models([source for path in config.runs for source in find_models(path)], alone().device)
     cards = [model.card for model in models]
     explanation = meaning(cards)  # Refuses models that do not combine.
     readers: dict[Preprocessing, list[Model]] = defaultdict(list)  # Frames are read once for each.
     for model in models:
         readers[_preprocessing(model.card)].append(model)
+    if (covariates := {each.name: each for card in cards for each in card.covariates}) and not config.labels:
+        raise UserError(
+            f"The model also predicts from {', '.join(covariates)}: give those columns in --labels."
+        )
     pictures = _check_out(config, list(readers))
 
     met: list[Met] = []
@@ -81,8 +88,14 @@ def predict(config: PredictConfig) -> pd.DataFrame:
             "tells the embryos, planes and times apart as it did for the shards."
         )
     found = {model: [scores[model][embryo] for embryo in read] for model in models}
-    outputs = [np.reshape([each.outputs for each in found[model]], (-1, model.widths[0])) for model in models]
-    first_stage = [models[index] for index in next(iter(stages(cards).values()))]
+    outputs = [
+        [
+            np.reshape([each.outputs[index] for each in found[model]], (-1, width))
+            for index, width in enumerate(model.widths)
+        ]
+        for model in models
+    ]
+    first_stage = [models[index] for index in stages(cards)[0]]
     embryos.loc[read, "reason"] = doubts = _doubts(found, first_stage)
     combined = combine(cards, outputs).set_axis(read)
     table = _ranked(embryos, combined if config.score_all else combined[doubts == ""])
@@ -90,7 +103,9 @@ def predict(config: PredictConfig) -> pd.DataFrame:
 
     _announce(table, noun)
     say(explanation)
-    for note in _limitations(found, first_stage):
+    known = pd.DataFrame(embryos["labels"][read].tolist())
+    missing = (covariate.note(known) for covariate in covariates.values() if len(read))
+    for note in (*filter(None, missing), *_limitations(found, first_stage)):
         say(note)
     say(f"Scores: {config.out}")
     return table
@@ -169,16 +184,24 @@ def _score(
     while batch := list(itertools.islice(stream, at_once)):
         for item in batch:
             slide, reason = (item.slide, "") if isinstance(item, Sample) else ("", item.reason)
-            met.append(Met(item.embryo, item.patient, item.cycle, slide, reason))
+            met.append(Met(item.embryo, item.patient, item.cycle, slide, reason, getattr(item, "labels", {})))
         if samples := [item for item in batch if isinstance(item, Sample)]:
             names = [sample.embryo for sample in samples]
             pixels = np.stack([sample.pixels for sample in samples])
             timed = [_is_timed(sample, preprocessing, config.hpi) for sample in samples]
+            known = pd.DataFrame([sample.labels for sample in samples])
+            features = {
+                encoder: _features(encoder, pixels) for encoder in {model.encoder for model in models}
+            }
             found = []
             for model in models:
-                outputs, excesses = _forward(model, pixels)
-                scores[model].update(zip(names, map(Scored, outputs, excesses, timed), strict=True))
-                found.append(outputs)
+                outputs = model.outputs(features[model.encoder], known)
+                excesses = excess(
+                    model.summary, pixels.__getitem__, np.arange(len(pixels)), features[model.encoder]
+                )
+                by_sample = map(Scored, zip(*outputs, strict=True), excesses.tolist(), timed)
+                scores[model].update(zip(names, by_sample, strict=True))
+                found.append(outputs[0])
             if pictures:
                 _write_gradcams(models, found, names, pixels, pictures)
     return scores
@@ -191,13 +214,9 @@ def _is_timed(sample: Sample, preprocessing: Preprocessing, declared: float | No
 
 
 @torch.no_grad()
-def _forward(model: Model, pixels: Pixels) -> tuple[Floats, list[float]]:
-    """Each sample's outputs, and its excess."""
-    images = as_images(torch.as_tensor(pixels, device=model.encoder.mean.device))
+def _features(encoder: Encoder, pixels: Pixels) -> torch.Tensor:
     with repeatable():
-        features = over_symmetries(model.encoder, images)
-    excesses = excess(model.summary, pixels.__getitem__, np.arange(len(pixels)), features)
-    return model.outputs(features)[0], excesses.tolist()
+        return over_symmetries(encoder, as_images(torch.as_tensor(pixels, device=encoder.mean.device)))
 
 
 def _write_gradcams(
@@ -217,7 +236,7 @@ def _write_gradcams(
 
 def _embryos(met: list[Met], scored: Iterable[Collection[str]]) -> pd.DataFrame:
     """A row for each embryo. One that any model could not score keeps that model's reason."""
-    table = pd.DataFrame(met, columns=Met._fields, dtype=str).sort_values("reason", kind="stable")
+    table = pd.DataFrame(met, columns=Met._fields).sort_values("reason", kind="stable")
     table = table.drop_duplicates("embryo", keep="last").set_index("embryo")
     for names in scored:  # Models of tiles may cut a slide differently.
         table.loc[~table.index.isin(names) & (table["reason"] == ""), "reason"] = "not read by every model"

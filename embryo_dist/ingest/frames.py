@@ -61,6 +61,8 @@ class Sample:
     """The `{label}` in its frame's path."""
     patient: str = ""
     cycle: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    """For `predict`, its row of the label table."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,7 +24,7 @@ def read_samples(source: SourceOptions, preprocessing: Preprocessing) -> Iterato
         known = describe(source, imaged)
         patients = imaged["patient"].to_dict() | dict(known.get("patient", {}))
         cycles = dict(known.get("cycle", {}))
-        embryos = set(imaged.index)
+        embryos, rows = set(imaged.index), known.reindex(imaged.index, fill_value="").to_dict("index")
         cutter = fitted(make_cutter(source, preprocessing, embryos, {}), index, embryos, preprocessing)
         total = len(embryos) * max(len(preprocessing.hpi), 1)
         yield from index.unreadable
@@ -32,4 +32,6 @@ def read_samples(source: SourceOptions, preprocessing: Preprocessing) -> Iterato
         for result in cut(cutter, chosen, source.threads(), hashes=False):
             if result is not None:
                 owner = getattr(result, "slide", "") or result.embryo
-                yield replace(result, patient=patients[owner], cycle=cycles.get(owner, ""))
+                yield replace(
+                    result, patient=patients[owner], cycle=cycles.get(owner, ""), labels=rows[owner]
+                )

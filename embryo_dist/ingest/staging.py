@@ -15,7 +15,9 @@ from embryo_dist.shards.manifest import REJECTED_COLUMNS
 from embryo_dist.shards.reading import Pixels
 
 MOMENTS_A_COMMIT = 128
-_SAMPLE = [field.name for field in fields(Sample) if field.name not in ("pixels", "patient", "cycle")]
+_SAMPLE = [
+    field.name for field in fields(Sample) if field.name not in ("pixels", "patient", "cycle", "labels")
+]
 NUMERIC = ("hpi", "x", "y", "frame_hpi", "confidence")
 
 

@@ -14,22 +14,36 @@ from embryo_dist.distributed.collectives import gather, sum_over_ranks
 SIMILARITIES_AT_ONCE = 2**24
 
 
-def supcon(outputs: Tensor, labels: Tensor, mine: slice, *, temperature: float, classes: int) -> Tensor:
+def supcon(
+    outputs: Tensor,
+    labels: Tensor,
+    mine: slice,
+    *,
+    temperature: float,
+    classes: int,
+    affinity: Tensor | None = None,
+) -> Tensor:
     """Supervised contrastive loss (Khosla et al.), averaged over the anchors i that have a positive:
 
         log Σ_{a ≠ i} exp(z_i · z_a / τ)  -  mean over positives p of z_i · z_p / τ
 
     `outputs` [views, width] and `labels` [views] cover all ranks, and `mine` picks this rank's anchors.
-    When each embryo is a class of its own, this is SimCLR's NT-Xent.
+    When each embryo is a class of its own, this is SimCLR's NT-Xent. With an `affinity` [classes, classes],
+    the mean is over all other views, each weighted by its class's affinity to the anchor's.
     """
     z = F.normalize(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), dim=1)
 
     # The positives' sum is their class's sum less the anchor, so no views × views mask is needed.
     class_sums = z.new_zeros(classes, z.shape[1]).index_add(0, labels, z)
-    positives = z.new_zeros(classes).index_add(0, labels, z.new_ones(len(z)))[labels] - 1
-    attraction = (z * (class_sums.index_select(0, labels) - z)).sum(1) / positives.clamp_min(1) / temperature
+    counts = z.new_zeros(classes).index_add(0, labels, z.new_ones(len(z)))
+    if affinity is not None:
+        class_sums, counts = affinity.to(z.dtype) @ class_sums, affinity.to(z.dtype) @ counts
+    positives = counts[labels] - 1
+    anchors = positives > 1e-4
+    attraction = (
+        (z * (class_sums.index_select(0, labels) - z)).sum(1) / positives.where(anchors, 1) / temperature
+    )
 
-    anchors = positives > 0
     losses = _repulsion(z, mine, temperature) - attraction[mine]
     return (losses * anchors[mine]).sum() / anchors.sum().clamp_min(1)
 

@@ -1,15 +1,14 @@
 """The part of training that differs between methods."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from embryo_dist.config.training import Recipe
 from embryo_dist.data.augment import Draws, Uniforms, draw_paya
+from embryo_dist.targets.target import Levels
 
 
 class Method:
@@ -21,8 +20,8 @@ class Method:
     supervised = True
     """If not, it trains on every sample of the training split, and each is a class of its own."""
 
-    def __init__(self, recipe: Recipe, labels: NDArray[np.int64] | None, device: torch.device) -> None:
-        """`labels` are the training samples', if it is supervised. It sets the `constants` to log."""
+    def __init__(self, recipe: Recipe, targets: Sequence[Levels], device: torch.device) -> None:
+        """`targets` are of the training samples, if it is supervised. It sets the `constants` to log."""
         self.constants: dict[str, float] = {}
 
     def draw(self, uniforms: Uniforms, colour: bool) -> Draws:
@@ -34,7 +33,10 @@ class Method:
         raise NotImplementedError
 
     def loss(self, outputs: Tensor, labels: Tensor, mine: slice) -> Tensor:
-        """This rank's part of the mean loss, from all ranks' outputs and labels. `mine` are its own rows."""
+        """This rank's part of the mean loss, from all ranks' outputs and labels [views, targets].
+
+        `mine` are this rank's rows.
+        """
         raise NotImplementedError
 
     def lr_factor(self, progress: float) -> float:

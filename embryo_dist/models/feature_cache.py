@@ -7,12 +7,14 @@ of some samples' features, whose checksums show damage. It is never changed, so 
 import fcntl
 import hashlib
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from unittest.mock import patch
 from zipfile import ZipFile
 
 import numpy as np
@@ -25,16 +27,18 @@ from zlib_ng import zlib_ng
 
 from embryo_dist import __version__
 from embryo_dist.distributed.world import World
-from embryo_dist.errors import UserError
+from embryo_dist.errors import Interrupted, UserError
 from embryo_dist.files import atomic, cache_folder
 from embryo_dist.models.encoder import Encoder
-from embryo_dist.models.features import features_by_view
+from embryo_dist.models.features import features_by_view, samples_at_once
 from embryo_dist.shards.reading import Pixels, Shards
+from embryo_dist.terminal import Progress
 
 Rows = NDArray[np.int64]
 
 LIMIT_VARIABLE = "EMBRYO_DIST_FEATURE_CACHE_GIB"
 LIMIT_GIB = 4.0
+BATCHES_IN_A_CHUNK, MOST_ROWS_IN_A_CHUNK = 32, 16384
 ROWS_IN_A_FILE = 4096
 VIEWS = ("plain", "symmetric")
 IDLE_SECONDS = 60.0
@@ -68,6 +72,32 @@ def cached_features(
             if lookup:
                 lookup.store(missing, computed)
     return found[order]
+
+
+def cached_chunks(
+    encoder: Encoder, shards: Shards, rows: Rows, world: World, *, symmetric: bool
+) -> Iterator[Tensor]:
+    """`cached_features` a chunk at a time, so that memory stays small and a signal loses little."""
+    batch = samples_at_once(world.device, encoder.size, 8 if symmetric else 1)
+    size = min(BATCHES_IN_A_CHUNK * batch * world.size, MOST_ROWS_IN_A_CHUNK)
+    with Progress("embedding", len(rows)) as progress:
+        for chunk in np.split(rows, range(size, len(rows), size)):
+            if world.any_rank(world.stop.is_set())[0]:
+                raise Interrupted("Stopped: the same command carries on from what is in the feature cache.")
+            yield cached_features(encoder, shards, chunk, world, symmetric=symmetric, show_progress=False)
+            progress.advance(len(chunk))
+
+
+@contextmanager
+def cache_for_now(folder: Path) -> Iterator[None]:
+    """Where the cache is switched off, keep one in `folder` until the block ends."""
+    with ExitStack() as held:
+        if not _limit():
+            held.enter_context(
+                patch.dict(os.environ, {LIMIT_VARIABLE: "1000", "EMBRYO_DIST_CACHE": str(folder)})
+            )
+            held.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield
 
 
 class _Lookup:

@@ -1,6 +1,8 @@
 """model.safetensors: the weights and all that prediction needs, and nothing about any patient."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +18,8 @@ from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.networks.architecture import Architecture
 from embryo_dist.models.tensor_files import TensorFormat
 from embryo_dist.stats.bootstrap import Floats
-from embryo_dist.targets.scores import Scores
+from embryo_dist.targets.covariates import Covariate, covariate_values, encode
+from embryo_dist.targets.scores import ABLATIONS, Scores
 from embryo_dist.targets.target import Target, read_target
 
 FORMAT = TensorFormat("model", version=3, marker="card", maker="`train`")
@@ -28,10 +31,12 @@ class Card:
     backbone: str
     architecture: Architecture | None = None
     method: str
+    """What trained the encoder in this run, or `frozen`."""
     preprocessing: Preprocessing
     hpi: float | None = None
     targets: tuple[Annotated[SerializeAsAny[Target], BeforeValidator(read_target)], ...] = ()
     """An encoder that was trained without labels has none, and no classifier."""
+    covariates: tuple[Covariate, ...] = ()
     trained_on: str | None = None
     """One SHA-256 of the whole training split, by which the model knows its own shards and no one in them."""
 
@@ -44,15 +49,26 @@ class Model(nn.Module):
         self.card = card
         self.encoder = encoder
         self.widths = [target.width for target in card.targets]
-        self.classifier = nn.Linear(encoder.width, sum(self.widths)) if card.targets else nn.Identity()
+        shape = encoder.width + sum(covariate.width for covariate in card.covariates), sum(self.widths)
+        self.classifier = nn.Linear(*shape) if card.targets else nn.Identity()
+        self.ablations = nn.ModuleDict({name: nn.Linear(*shape) for name in ABLATIONS if card.covariates})
+        """Classifiers of the images alone and of the covariates alone, for the report."""
         self.summary: dict[str, Tensor] = {}
         """What its training samples were like, if there were enough to say. Format 1 has none."""
         self.format = FORMAT.version
         self.eval()
 
-    def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(self.encoder(images))
+    def forward(self, images: Tensor, covariates: Tensor | None = None) -> Tensor:
+        """`covariates` are [images, covariates]: a number, or an index into `categories`, or NaN."""
+        logits: Tensor = self.classifier(self.inputs(self.encoder(images), covariates))
         return logits
+
+    def inputs(self, features: Tensor, covariates: Tensor | None = None) -> Tensor:
+        if not self.card.covariates:
+            return features
+        if covariates is None:
+            covariates = features.new_full((len(features), len(self.card.covariates)), torch.nan)
+        return torch.cat([features, encode(self.card.covariates, covariates.to(features))], 1)
 
     def activate(self, logits: Tensor) -> list[Tensor]:
         """Each target's outputs."""
@@ -60,17 +76,27 @@ class Model(nn.Module):
         return [target.activate(part) for target, part in parts]
 
     @torch.no_grad()
-    def outputs(self, features: Tensor) -> list[Floats]:
-        """In float64 on the CPU, so that sure scores do not all round to 1."""
-        weight, bias = (parameter.cpu().double() for parameter in self.classifier.parameters())
-        logits = features.cpu().double() @ weight.T + bias
-        if not logits.isfinite().all():
+    def outputs(self, features: Tensor, samples: pd.DataFrame, ablation: str | None = None) -> list[Floats]:
+        """In float64 on the CPU, so that sure scores do not all round to 1. `samples` have the covariates."""
+        classifier = self.ablations[ablation] if ablation else self.classifier
+        weight, bias = (parameter.cpu().double() for parameter in classifier.parameters())
+        inputs = self.inputs(features.cpu().double(), covariate_values(self.card.covariates, samples))
+        if not (logits := inputs @ weight.T + bias).isfinite().all():
             raise UserError("The model's scores are not finite: train it again with a lower --lr.")
         return [each.numpy() for each in self.activate(logits)]
 
     def scores(self, features: Tensor, samples: pd.DataFrame) -> list[Scores]:
-        each = zip(self.card.targets, self.outputs(features), strict=True)
-        return [Scores.of(target, samples, outputs) for target, outputs in each]
+        both, alone = (
+            self.outputs(features, samples),
+            {name: self.outputs(features, samples, name) for name in self.ablations},
+        )
+        return [
+            replace(
+                Scores.of(target, samples, both[index]),
+                ablations={name: target.score(alone[name][index]) for name in alone},
+            )
+            for index, target in enumerate(self.card.targets)
+        ]
 
 
 def save_model(model: Model, path: Path) -> None:
@@ -78,10 +104,22 @@ def save_model(model: Model, path: Path) -> None:
     FORMAT.save(path, tensors, card=json.dumps(to_values(model.card)))
 
 
-def load_model(path: Path) -> Model:
+def load_model(path: Path, encoders: Sequence[Encoder] = ()) -> Model:
+    """If one of these `encoders` equals the model's, it takes that one."""
     card, (tensors, metadata) = load_card(path), FORMAT.load(path)
     stored = card.preprocessing
-    model = Model(card, Encoder(card.backbone, stored.channels, stored.size, card.architecture))
+    for encoder in encoders:
+        alike = (encoder.backbone, encoder.architecture, encoder.size) == (
+            card.backbone,
+            card.architecture,
+            stored.size,
+        )
+        weights = encoder.state_dict(prefix="encoder.").items()
+        if alike and all(torch.equal(tensors[name], tensor) for name, tensor in weights):
+            break
+    else:
+        encoder = Encoder(card.backbone, stored.channels, stored.size, card.architecture)
+    model = Model(card, encoder)
     summary = [name for name in tensors if name.startswith(_SUMMARY)]
     model.summary = {name.removeprefix(_SUMMARY): tensors.pop(name) for name in summary}
     model.format = int(metadata["format"])

@@ -7,20 +7,21 @@ from typing import Any
 
 from embryo_dist.config.evaluation import EvaluateConfig
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.checks import check_report_options, shards_for, targets_of
-from embryo_dist.evaluation.selection import select
+from embryo_dist.evaluation.checks import check_report_options, shards_for
+from embryo_dist.evaluation.selection import Selection, select
+from embryo_dist.inference.ensemble import question
 from embryo_dist.models.saved import load_card
 from embryo_dist.outputs import EVALUATION, RUN, claimed
 from embryo_dist.reports.inputs import gather_inputs
 from embryo_dist.reports.report import write_report
 from embryo_dist.reports.side_by_side import write_side_by_side
-from embryo_dist.runs import ModelSource, Run, find_model
-from embryo_dist.shards.reading import Shards
+from embryo_dist.runs import ModelSource, Run, find_models
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     """Write report.html, predictions.csv and results.json, and return what the last holds."""
-    sources = [_reported(path) for path in config.runs]
+    named = [_finished(path) for path in config.runs]
+    sources = [source for members in named for source in members]
     _check_one_task(sources)
     shards = shards_for(sources[0], config.data)
     if home := sources[0].run_on(shards.fingerprint):
@@ -31,49 +32,54 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
             against=config.against or trained.against,
             aggregate=config.aggregate or trained.aggregate,
         )
-    check_report_options(shards, config)
-    selections = select(sources, shards, config.split, config.unrelated_ids)
-    own_folder = home.folder if home and len(sources) == 1 else None
-    out = config.out or own_folder or _default_folder(sources, shards, selections[0].split)
+    found = iter(select(sources, shards, config.split, config.unrelated_ids, config.where))
+    selections = [[next(found) for _ in members] for members in named]
+    first, owners = selections[0][0], [members[0].owner for members in named]
+    check_report_options(first.task.shards, config)
+    own_folder = home.folder if home and len(sources) == 1 and not config.where else None
+    out = config.out or own_folder or _default_folder(owners, first)
     in_place = own_folder and own_folder.resolve() == out.resolve()
     with claimed(RUN if in_place else EVALUATION, out, [shards.location]):
         if not in_place:
-            _check_same_subject(Run(out), sources, shards)
-        if len(sources) > 1:
-            return write_side_by_side(selections, shards, config, out)
+            _check_same_subject(Run(out), owners, first)
+        if len(named) > 1:
+            return write_side_by_side(selections, config, out)
         return write_report(gather_inputs(selections[0]), config, out)
 
 
-def _reported(path: Path) -> ModelSource:
-    source = find_model(path)
-    if source.run and not source.run.trained:
-        raise UserError(f"{source.path} has not finished training: run its `train` command again.")
-    return source
+def _finished(path: Path) -> list[ModelSource]:
+    sources = find_models(path)
+    if any(source.run and not source.run.trained for source in sources):
+        raise UserError(f"{path} has not finished training: run its command again.")
+    return sources
 
 
 def _check_one_task(sources: list[ModelSource]) -> None:
-    cards = [load_card(source.file) for source in sources]
-    asked = [" and ".join(map(str, targets_of(card))) for card in cards]
-    for source, question in zip(sources, asked, strict=True):
-        if question != asked[0]:
+    first, *others = (question(load_card(source.file)) for source in sources)
+    for source, other in zip(sources[1:], others, strict=True):
+        if other != first:
             raise UserError(
-                f"{sources[0].path} predicts {asked[0]} and {source.path} predicts {question}: "
+                f"{sources[0].owner} predicts {first} and {source.owner} predicts {other}: "
                 "evaluate them one at a time."
             )
 
 
-def _default_folder(sources: list[ModelSource], shards: Shards, split: str) -> Path:
-    subject = "\n".join([shards.fingerprint, split, *(str(source.path) for source in sources)])
-    name = Path(shards.location).name if len(sources) == 1 else "side-by-side"
+def _default_folder(owners: list[Path], first: Selection) -> Path:
+    shards = first.task.shards
+    subject = "\n".join([shards.fingerprint, first.split, *map(str, owners), *first.where])
+    name = Path(shards.location).name if len(owners) == 1 else "side-by-side"
     digest = hashlib.sha256(subject.encode()).hexdigest()[:8]
-    return sources[0].file.parent / "evaluations" / f"{name}-{digest}"
+    return (first.source.crossval or first.source.file.parent) / "evaluations" / f"{name}-{digest}"
 
 
-def _check_same_subject(there: Run, sources: list[ModelSource], shards: Shards) -> None:
-    """A report replaces only an earlier one of the same models on the same shards."""
+def _check_same_subject(there: Run, owners: list[Path], first: Selection) -> None:
+    """A report replaces only an earlier one of the same models on the same shards and cohort."""
     if there.results_file.exists():
-        earlier, paths = there.results(), [str(source.path) for source in sources]
-        if (earlier["shards"], earlier["runs"]) != (shards.fingerprint, paths):
+        earlier, subject = (
+            there.results(),
+            (first.task.shards.fingerprint, [*map(str, owners)], [*first.where]),
+        )
+        if (earlier["shards"], earlier["runs"], earlier.get("where", [])) != subject:
             raise UserError(
                 f"{there.folder} holds the results of other runs or other shards: choose another --out."
             )

@@ -1,7 +1,6 @@
 """The report's figures. Each is returned as the `src` of an image, or None if there is nothing to draw."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,27 +12,13 @@ from sklearn.manifold import TSNE
 from sklearn.metrics import roc_curve
 from torch import Tensor
 
-from embryo_dist.inference.gradcam import grad_cam, overlay, visible
-from embryo_dist.models.saved import Model
-from embryo_dist.reports.page import COLOURS, GREY, picture, plot
-from embryo_dist.shards.reading import Shards
+from embryo_dist.reports.page import COLOURS, GREY, plot
 from embryo_dist.stats.concordance import weighted_auc
-from embryo_dist.targets.scores import Scores, to_table
+from embryo_dist.targets.scores import Scores
+from embryo_dist.targets.target import Target
 
 FEWEST_MAPPED, MOST_MAPPED = 5, 1000
 MOST_LOSS_POINTS = 500
-CASES = 8
-
-
-@dataclass(frozen=True)
-class Case:
-    embryo: str
-    label: str
-    prediction: str
-    probability: float
-    """Of the predicted class."""
-    image: str
-    heat: str
 
 
 def roc(runs: Mapping[str, Scores]) -> str | None:
@@ -61,11 +46,14 @@ def roc(runs: Mapping[str, Scores]) -> str | None:
     return plot(draw) if curves else None
 
 
-def reliability(runs: Sequence[Sequence[Mapping[str, Any]]], positive: str) -> str | None:
+def reliability(runs: Sequence[Sequence[Mapping[str, Any]]], target: Target) -> str | None:
     """A line through each run's bins, with their intervals if there is one run."""
 
     def draw(figure: Figure) -> None:
-        axes = _unit_square(figure, "Mean score", f"Share that is {positive}")
+        if target.positive:
+            axes = _unit_square(figure, "Mean score", f"Share that is {target.positive}")
+        else:
+            axes = _diagonal(figure, "Mean score", f"Mean {target.name}", runs[0][0]["score"])
         for bins in runs:
             _curve(axes, bins, "score", "observed", marker="o", markersize=5)
         for each in runs[0] if len(runs) == 1 else ():
@@ -75,9 +63,20 @@ def reliability(runs: Sequence[Sequence[Mapping[str, Any]]], positive: str) -> s
     return plot(draw) if len(runs[0]) > 1 else None
 
 
+def scatter(scores: Scores) -> str | None:
+    """Each sample's number (or a random thousand's) against its estimate."""
+    shown = scores.take(np.random.default_rng(0).permutation(len(scores))[:MOST_MAPPED])
+
+    def draw(figure: Figure) -> None:
+        axes = _diagonal(figure, "Estimate", scores.target.name, shown.score[0])
+        axes.scatter(shown.score, shown.labels, s=16, alpha=0.6, linewidths=0)
+
+    return plot(draw) if len(scores) else None
+
+
 def tsne(scores: Scores, features: Tensor) -> str | None:
     """The encoder's `features` of these samples (or of a random thousand), by class."""
-    chosen = np.random.default_rng(0).permutation(len(scores))[:MOST_MAPPED]
+    chosen = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(scores.labels)))[:MOST_MAPPED]
     points, shown = features[chosen].double().numpy(), scores.take(chosen)
     if len(np.unique(points, axis=0)) < FEWEST_MAPPED:
         return None
@@ -96,7 +95,9 @@ def tsne(scores: Scores, features: Tensor) -> str | None:
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
         axes.set_axis_off()
-        classes = scores.target.classes
+        if not (classes := scores.target.classes):
+            figure.colorbar(axes.scatter(x, y, c=shown.labels, s=22, linewidths=0), label=scores.target.name)
+            return
         marks = [
             axes.scatter(x[shown.labels == index], y[shown.labels == index], s=22, alpha=0.85, linewidths=0)
             for index in reversed(range(len(classes)))
@@ -121,8 +122,10 @@ def training_curves(lines: Sequence[Mapping[str, Any]]) -> str | None:
         validation.set(xlabel="Epoch", title="Validation")
         _curve(loss, steps, "step", "loss", label="loss", marker="." if len(steps) < 30 else "")
         _curve(loss, steps, "step", "chance_loss", label="chance", color=GREY, linestyle="--")
-        _curve(validation, lines, "epoch", "val_auc", label="AUC", marker=".")
-        _curve(validation, lines, "epoch", "val_accuracy", label="accuracy", marker=".")
+        logged = dict.fromkeys(name for line in lines for name in line if name.startswith("val_"))
+        for name in (name for name in logged if name != "val_score"):
+            label = name.removeprefix("val_").replace("_", " ").replace("auc", "AUC")
+            _curve(validation, lines, "epoch", name, label=label, marker=".")
         if kept := [line["epoch"] for line in lines if line.get("kept")]:
             validation.axvline(kept[-1], color=GREY, linestyle=":", label="epoch kept")
         for axes in (loss, validation):
@@ -136,30 +139,17 @@ def training_curves(lines: Sequence[Mapping[str, Any]]) -> str | None:
     return plot(draw, 9, 3) if steps else None
 
 
-def gallery(model: Model, shards: Shards, scores: Scores, *, right: bool) -> list[Case]:
-    """Grad-CAMs of the surest right or wrong predictions, the classes in turn."""
-    predicted = scores.predictions.astype(int)
-    sure = scores.outputs[np.arange(len(scores)), predicted]
-    surest = np.argsort(-sure, kind="stable")
-    surest = surest[(predicted == scores.labels)[surest] == right]
-    turn = scores.samples.iloc[surest].groupby(predicted[surest]).cumcount().to_numpy()
-    chosen = surest[np.argsort(turn, kind="stable")[:CASES]]
-    cases = scores.take(chosen)
-    table = to_table([cases], "test").assign(sure=sure[chosen])
-    pixels = shards.read(cases.samples.index.to_numpy())
-    images = [visible(sample, model.card.preprocessing.colour) for sample in pixels]
-    return [
-        Case(row.embryo, row.label, row.prediction, row.sure, picture(image), picture(overlay(image, heat)))
-        for row, image, heat in zip(
-            table.itertuples(), images, grad_cam(model, pixels, cases.predictions), strict=True
-        )
-    ]
-
-
 def _unit_square(figure: Figure, across: str, up: str) -> Axes:
     axes = figure.subplots()
     axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=0.9)
     axes.set(xlabel=across, ylabel=up, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    return axes
+
+
+def _diagonal(figure: Figure, across: str, up: str, through: float) -> Axes:
+    axes = figure.subplots()
+    axes.axline((through, through), slope=1, linestyle="--", color=GREY, linewidth=0.9)
+    axes.set(xlabel=across, ylabel=up)
     return axes
 
 

@@ -1,51 +1,91 @@
-"""What a report is made from, and how to get it from a finished model."""
+"""What a report is made from, and how to get it from finished models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from embryo_dist.distributed.world import alone
 from embryo_dist.evaluation.selection import Selection
+from embryo_dist.inference.ensemble import open_models
 from embryo_dist.inference.outliers import excess
 from embryo_dist.models.feature_cache import cached_features
-from embryo_dist.models.saved import Model, load_model
-from embryo_dist.targets.scores import Scores
+from embryo_dist.models.saved import Model
+from embryo_dist.targets.scores import Scores, mean_scores
+
+OUT_OF_FOLD = "out_of_fold"
 
 
 @dataclass(frozen=True, eq=False)
 class ReportInputs:
-    selection: Selection
-    model: Model
+    selections: Sequence[Selection]
+    """For each of `models`. The first one's task and split are the report's."""
+    models: Sequence[Model]
+    """One, or the folds of a cross-validation."""
     test: list[Scores]
-    """For each target."""
-    features: Tensor
-    """Those of `test`."""
+    """For each target, of the same samples. Out of fold, their column `fold_` names their folds."""
     val: list[Scores] | None
-    """None on shards other than the run's own."""
+    """Only for one run on its own shards."""
+    features: Tensor | None
+    """Those of `test`, if they are of one encoder."""
+    outliers: int | None
+    """How many of `test` would get no score from `predict`. None if the models have no limits."""
 
-    def outliers(self) -> dict[str, Any] | None:
-        """How many of `test` would get no score from `predict`. None if the model has no limits."""
-        if not self.model.summary:
-            return None
-        rows, read = self.test[0].samples.index.to_numpy(), self.selection.task.shards.read
-        count = int((excess(self.model.summary, read, rows, self.features) > 1).sum())
-        return {"embryos": count, "share": count / len(rows) if len(rows) else None}
+    @property
+    def key(self) -> str:
+        """Under which results.json has the metrics of `test`."""
+        return OUT_OF_FOLD if self.selections[0].split == OUT_OF_FOLD else "test"
+
+    def about_outliers(self) -> dict[str, Any] | None:
+        count = len(self.test[0])
+        return (
+            None
+            if self.outliers is None
+            else {"embryos": self.outliers, "share": self.outliers / count if count else None}
+        )
+
+    def calibration(self, index: int) -> dict[str, Any]:
+        """What was done to calibrate a target: that of the first model that is not calibrated, if any."""
+        records: list[dict[str, Any]] = []
+        for selection, target in zip(
+            self.selections, (model.card.targets[index] for model in self.models), strict=True
+        ):
+            reason = None if target.calibrated else "the model had too little validation data"
+            unknown = {"fitted": target.calibrated, "temperature": None, "reason": reason}
+            run = selection.source.run
+            records.append(run.provenance()["calibration"][target.name] if run else unknown)
+        record = min(records, key=lambda each: each["fitted"])
+        return dict(record if len(records) == 1 else record | {"temperature": None})
 
 
 def gather_inputs(
-    selection: Selection, model: Model | None = None, features: Mapping[str, Tensor] | None = None
+    selections: Sequence[Selection],
+    models: Sequence[Model] | None = None,
+    features: Mapping[str, Tensor] | None = None,
 ) -> ReportInputs:
-    """`train` has the `model`, and the `features` of each split, at hand."""
-    source, task, world = selection.source, selection.task, alone()
-    model = model or load_model(source.file).to(world.device)
-    splits = [selection.split, *["val"] * bool(source.run_on(task.shards.fingerprint))]
-    features = features or {
-        split: cached_features(model.encoder, task.shards, task.rows(split), world, symmetric=True)
-        for split in splits
-    }
-    scores = {split: model.scores(features[split], task.samples(task.rows(split))) for split in splits}
+    """Score one model, or an ensemble. `train` has its model, and the `features` of each split, at hand."""
+    first, world = selections[0], alone()
+    task, models = first.task, models or open_models([each.source for each in selections], world.device)
+    own = len(models) == 1 and first.source.run_on(task.shards.fingerprint)
+    found, scores = {}, {}
+    for split in (*["val"] * bool(own), first.split):
+        rows = task.rows(split)
+        found = {
+            encoder: features[split]
+            if features
+            else cached_features(encoder, task.shards, rows, world, symmetric=True)
+            for encoder in dict.fromkeys(model.encoder for model in models)
+        }
+        each = [model.scores(found[model.encoder], task.samples(rows)) for model in models]
+        scores[split] = [mean_scores(members) for members in zip(*each, strict=True)]
+    excesses = [
+        excess(model.summary, task.shards.read, rows, found[model.encoder])
+        for model in models
+        if model.summary
+    ]
+    outliers = int((torch.stack(excesses).mean(0) > 1).sum()) if excesses else None
     return ReportInputs(
-        selection, model, scores[selection.split], features[selection.split], scores.get("val")
+        selections, models, scores[first.split], scores.get("val"), found[models[0].encoder], outliers
     )

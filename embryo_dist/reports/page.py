@@ -57,6 +57,7 @@ def write_page(template: Path, out: Path, manifest: Manifest, **context: Any) ->
         manifest=manifest,
         sample=sample_noun(manifest.preprocessing),
         patient=patient_noun(manifest),
+        zip=zip,
         counted=counted,
         cohort=partial(cohort, manifest=manifest),
     )

@@ -1,4 +1,4 @@
-"""One model's report on one set of shards: predictions.csv, report.html and results.json."""
+"""The report of one model, ensemble or cross-validation: predictions.csv, report.html and results.json."""
 
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,14 @@ from embryo_dist.config.evaluation import ReportOptions
 from embryo_dist.config.schema import to_values
 from embryo_dist.errors import UserError, in_a_line
 from embryo_dist.evaluation.blind import UNCHECKED
+from embryo_dist.evaluation.cohort import left_out, sizes
 from embryo_dist.evaluation.metrics import measure
-from embryo_dist.evaluation.results import assess, left_out, say_metrics, sizes, subject, write_results
-from embryo_dist.formatting import framing, sample_noun
+from embryo_dist.evaluation.results import assess, joined, say_metrics, write_results
+from embryo_dist.formatting import framing
 from embryo_dist.inference.outliers import no_limits
-from embryo_dist.models.saved import Model
 from embryo_dist.reports import figures
-from embryo_dist.reports.inputs import ReportInputs
+from embryo_dist.reports.gallery import CASES, gallery
+from embryo_dist.reports.inputs import OUT_OF_FOLD, ReportInputs
 from embryo_dist.reports.page import TEMPLATES, write_page
 from embryo_dist.runs import Run
 from embryo_dist.shards.manifest import Manifest
@@ -24,100 +25,134 @@ from embryo_dist.targets.scores import to_table
 from embryo_dist.targets.target import Target
 from embryo_dist.terminal import counted, say
 
+Results = dict[str, Any]
+
 
 class PageNotDrawn(UserError):
     """report.html is missing. The other files of the report are written."""
 
 
-def write_report(inputs: ReportInputs, options: ReportOptions, out: Path) -> dict[str, Any]:
+def write_report(inputs: ReportInputs, options: ReportOptions, out: Path, page: bool = True) -> Results:
     """Write the three files, results.json last, and print the test metrics."""
-    selection, (test,), there = inputs.selection, inputs.test, Run(out)
-    task, target, source = selection.task, test.target, selection.source
+    selection, there = inputs.selections[0], Run(out)
+    task, run = selection.task, selection.source.run
     say("writing the report")
-    reason = None if target.calibrated else "the model had too little validation data"
-    unknown = {"fitted": target.calibrated, "temperature": None, "reason": reason}
-    provenance = source.run.provenance() if source.run else {"calibration": {}, "trained_with": {}}
-    results: dict[str, Any] = {
-        **subject([source], target, task.shards, selection.split, selection.notes),
+    targets = [scores.target for scores in inputs.test]
+    blocks = [_target_results(inputs, index, options) for index in range(len(targets))]
+    results = joined(targets, blocks, [selection], selection.notes) | {
         "hpi": task.hpi,
-        "threshold": getattr(target, "threshold", None),
-        "calibration": provenance["calibration"].get(target.name, unknown),
-        **({} if inputs.val is None else {"val": measure(inputs.val[0])}),
-        "test": assess(test, task.shards.samples, options),
-        "outliers": inputs.outliers(),
-        "splits": sizes(task, selection.split),
-        "left_out": left_out(task),
-        "trained_with": provenance["trained_with"],
+        "covariates": [covariate.name for covariate in task.covariates],
+        "outliers": inputs.about_outliers(),
+        "trained_with": run.provenance()["trained_with"] if run else {},
     }
-    tables = [to_table(each, split) for split, each in (("val", inputs.val), ("test", inputs.test)) if each]
+    tables = [
+        to_table(each, split) for split, each in (("val", inputs.val), (inputs.key, inputs.test)) if each
+    ]
     write_table(pd.concat(tables), there.predictions_file)
     failure = None
     try:
-        _draw(inputs, results, there.report_file)
+        if page:
+            _draw(inputs, results, blocks, there.report_file)
     except Exception as error:  # Whatever a figure, Grad-CAM or the template raises, the numbers stand.
         there.report_file.unlink(missing_ok=True)  # An earlier page would contradict them.
         failure = error
     write_results(results, out)
-    _announce(results, target, task.shards.manifest)
-    say(_about_outliers(results, inputs.model))
+
+    for note in selection.notes:
+        say(note)
+    for target, block in zip(targets, blocks, strict=True):
+        heading = ("Out of fold" if inputs.key == OUT_OF_FOLD else "Test") + f", {target.name}" * (
+            len(targets) > 1
+        )
+        _announce(target, block, block[inputs.key], heading, task.shards.manifest)
+    say(_about_outliers(inputs))
     if failure:
+        again = "the same command" if inputs.key == OUT_OF_FOLD else "`embryo-dist evaluate`"
         raise PageNotDrawn(
             f"{there.report_file} could not be drawn ({in_a_line(failure)}), but all else is saved: "
-            "`embryo-dist evaluate` draws it again."
+            f"{again} draws it again."
         ) from failure
-    say(f"Report: {there.report_file}")
+    if page:
+        say(f"Report: {there.report_file}")
     return results
 
 
-def _draw(inputs: ReportInputs, results: dict[str, Any], page: Path) -> None:
-    selection = inputs.selection
-    run, model, test, shards = selection.source.run, inputs.model, inputs.test[0], selection.task.shards
-    card = model.card
+def _target_results(inputs: ReportInputs, index: int, options: ReportOptions) -> Results:
+    test, task, split = inputs.test[index], inputs.selections[0].task, inputs.selections[0].split
+    return {
+        "threshold": test.target.rule.get("threshold"),
+        "calibration": inputs.calibration(index),
+        **({} if inputs.val is None else {"val": measure(inputs.val[index].labelled())}),
+        inputs.key: assess(test, task.shards.samples, options),
+        "splits": sizes(task, test.target, split),
+        "left_out": left_out(task, test.target, split),
+    }
+
+
+def _draw(inputs: ReportInputs, results: Results, blocks: list[Results], page: Path) -> None:
+    selection, card = inputs.selections[0], inputs.models[0].card
+    run, shards, sections = selection.source.run, selection.task.shards, []
+    for index, (scores, block) in enumerate(zip(inputs.test, blocks, strict=True)):
+        known, count = scores.labelled(), max(CASES // len(blocks), 2)
+        sections.append({
+            "target": scores.target,
+            "results": block,
+            "test": block[inputs.key],
+            "roc": figures.roc({scores.target.positive: known}) if scores.target.positive else None,
+            "scatter": None if scores.target.classes else figures.scatter(known),
+            "reliability": figures.reliability([block[inputs.key]["reliability"]], scores.target),
+            "right": gallery(inputs, index, count, right=True),
+            "wrong": gallery(inputs, index, count, right=False),
+        })  # fmt: skip
     write_page(
         TEMPLATES / "report.html",
         page,
         shards.manifest,
         results=results,
+        sections=sections,
         notes=selection.notes,
-        titles=test.target.titles,
-        outliers=_about_outliers(results, model),
-        name=selection.source.path.name,
+        outliers=_about_outliers(inputs),
+        name=selection.source.owner.name,
         card=card,
+        models=len(inputs.models),
+        out_of_fold=inputs.key == OUT_OF_FOLD,
         input=framing(card.preprocessing, card.hpi),
         config=run and to_values(run.config()),
         unchecked=UNCHECKED in selection.notes,
         held_out=shards.manifest.test_where or shards.manifest.test_after,
         location=shards.location,
-        roc=figures.roc({test.target.classes[-1]: test}),
-        reliability=figures.reliability([results["test"]["reliability"]], test.target.classes[-1]),
-        tsne=figures.tsne(test, inputs.features),
+        tsne=None if inputs.features is None else figures.tsne(inputs.test[0], inputs.features),
         curves=figures.training_curves(run.metrics() if run and run.metrics_file.is_file() else []),
-        right=figures.gallery(model, shards, test, right=True),
-        wrong=figures.gallery(model, shards, test, right=False),
     )
 
 
-def _about_outliers(results: dict[str, Any], model: Model) -> str:
-    if (outliers := results["outliers"]) is None:
-        return no_limits(model)
-    tested = counted(results["test"]["embryos"], sample_noun(model.card.preprocessing))
-    if not outliers["embryos"]:
+def _about_outliers(inputs: ReportInputs) -> str:
+    if inputs.outliers is None:
+        return no_limits(inputs.models[0])
+    scores = inputs.test[0]
+    tested = counted(len(scores), scores.noun)
+    if not inputs.outliers:
         return f"Of the {tested} tested, none is unlike the training images."
     return (
-        f"Unlike the training images: {outliers['embryos']} of {tested} ({outliers['share']:.1%}). "
+        f"Unlike the training images: {inputs.outliers} of {tested} ({inputs.outliers / len(scores):.1%}). "
         "These figures include them, though predict would give them no score."
     )
 
 
-def _announce(results: dict[str, Any], target: Target, manifest: Manifest) -> None:
-    for note in results["notes"]:
-        say(note)
-    say_metrics(results["test"], target, "Test", manifest)
-    if wholes := results["test"]["aggregate"]:
-        say_metrics(wholes, target, f"By {wholes['by']}", manifest)
-    threshold = (
-        "" if results["threshold"] is None else f", predicted from a score of {results['threshold']:.3f}"
+def _announce(target: Target, block: Results, test: Results, heading: str, manifest: Manifest) -> None:
+    say_metrics(test, target.headline, heading, manifest)
+    if (transfers := test["transfers"]) and transfers["discarded"]["embryos"]:
+        say_metrics(transfers["transferred"], target.headline, "Transferred alone", manifest)
+    if wholes := test["aggregate"]:
+        say_metrics(wholes, target.headline, f"By {wholes['by']}", manifest)
+    if ablations := test["ablations"]:
+        titles = {"covariates": "Columns alone", "images": "Images alone", "both": "Both"}
+        say_metrics(ablations["scores"], titles, "AUC" if target.positive else "Concordance", manifest)
+    threshold = "" if block["threshold"] is None else f", predicted from a score of {block['threshold']:.3f}"
+    say(
+        f"The positive class is {target.positive}{threshold}."
+        if target.positive
+        else f"The score is {target.meaning}."
     )
-    say(f"The positive class is {results['positive']}{threshold}.")
-    if not results["calibration"]["fitted"]:
-        say(f"Scores are not calibrated and no threshold was fitted: {results['calibration']['reason']}.")
+    if not block["calibration"]["fitted"]:
+        say(f"Scores are not calibrated and no threshold was fitted: {block['calibration']['reason']}.")

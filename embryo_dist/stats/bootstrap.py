@@ -28,15 +28,18 @@ class Estimate:
     """Why the value, or else the interval, is missing."""
 
 
-def resample(patients: ArrayLike, statistic: Statistic) -> dict[str, Floats]:
+def resample(
+    patients: ArrayLike, statistic: Statistic, everyone: ArrayLike | None = None
+) -> dict[str, Floats]:
     """Each figure on the rows as they are (draw 0), and then on each resample of their patients.
 
-    Equal `patients` give equal resamples, so the difference between two results is a paired one.
+    Equal `patients` give equal resamples, so the difference between two results is a paired one. So do
+    different ones that are all drawn from among `everyone`.
     """
-    owner, names = pd.factorize(np.asarray(patients), sort=True)
-    count = len(names)
+    names = pd.Index(np.asarray(patients if everyone is None else everyone)).unique().sort_values()
+    owner, count = names.get_indexer(np.asarray(patients)), len(names)
     random = np.random.default_rng(0)
-    at_once = max(1, WEIGHTS_AT_ONCE // max(len(owner), 1))
+    at_once = max(1, WEIGHTS_AT_ONCE // max(len(owner), count, 1))
     with np.errstate(invalid="ignore", divide="ignore"):
         parts = [statistic(np.ones((1, len(owner))))]
         for start in range(0, RESAMPLES if count else 0, at_once):

@@ -10,7 +10,8 @@ from torch import Tensor
 from embryo_dist.stats.bootstrap import Floats
 
 Loss = Callable[[Tensor], Tensor]
-TEMPERATURES = (0.01, 1000.0)
+BIAS_VARIANCE = 100
+SCALES = (0.001, 100.0)
 """Bounds, which keep the order of the scores even if validation ranks them backwards."""
 
 
@@ -26,9 +27,35 @@ def minimize(loss: Loss, start: Floats, bounds: list[tuple[float, float]] | None
     return best
 
 
-def fit_temperature(logits: Floats, loss: Loss) -> tuple[float, Floats]:
-    """The temperature and shift that minimise `loss(logits / temperature + shift)`."""
-    given, width = torch.from_numpy(logits), logits.shape[1]
-    bounds = [(1 / TEMPERATURES[1], 1 / TEMPERATURES[0]), *[(-np.inf, np.inf)] * width]
-    best = minimize(lambda point: loss(given * point[0] + point[1:]), np.r_[1.0, np.zeros(width)], bounds)
-    return float(1 / best[0]), best[1:]
+def fit_linear(
+    inputs: Floats, loss: Callable[[Tensor, Tensor], Tensor], *, biases: int, variance: float
+) -> tuple[Floats, Floats]:
+    """The weight [inputs] and bias that minimise `loss(inputs @ weight, bias)`, a sum over the samples.
+
+    Both have Gaussian priors: of this `variance` for the weight, and a wide one for the bias.
+    """
+    given = torch.from_numpy(inputs * np.sqrt(variance)).double()
+
+    def posterior(point: Tensor) -> Tensor:
+        weight, bias = point[biases:], point[:biases]
+        prior = (weight.square().sum() + bias.square().sum() / BIAS_VARIANCE) / 2
+        return (loss(given @ weight, bias) + prior) / len(inputs)
+
+    best = minimize(posterior, np.zeros(biases + inputs.shape[1]))
+    return best[biases:] * np.sqrt(variance), best[:biases]
+
+
+def fit_scales(logits: Floats, loss: Loss) -> tuple[Floats, Floats]:
+    """For `logits` [parts, samples, width], the scales and shift whose weighted sum has the least `loss`."""
+    parts, _, width = logits.shape
+    centres = logits.mean(1)
+    given, unit = torch.from_numpy(logits - centres[:, None]), max(logits.std(1).max(), 1e-12)
+    start = torch.from_numpy(centres[0])  # Numbers may be of any size, so the search is in their own unit.
+
+    def of(point: Tensor) -> Tensor:
+        return loss(torch.tensordot(point[:parts], given, 1) + start + unit * point[parts:])
+
+    best = minimize(
+        of, np.r_[np.ones(parts), np.zeros(width)], [SCALES] * parts + [(-np.inf, np.inf)] * width
+    )
+    return best[:parts], centres[0] + unit * best[parts:] - best[:parts] @ centres

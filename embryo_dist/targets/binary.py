@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +20,17 @@ class Binary(Multiclass):
     threshold: float = 0.5
     """The score from which the prediction is positive."""
 
-    def with_rule(self, scores: Scores) -> Self:
+    @property
+    def rule(self) -> dict[str, Any]:
+        return {
+            "threshold": self.threshold,
+            "call": "positive where its probability is at least the threshold",
+        }
+
+    def with_rule(self, scores: Scores, sensitivity: float | None) -> Self:
+        if sensitivity:  # The highest threshold that reaches it.
+            lowest = np.quantile(-scores.score[scores.labels == 1], sensitivity, method="inverted_cdf")
+            return replace(self, threshold=float(-lowest))
         # For calibrated scores, the cut that maximises sensitivity plus specificity is the class's share.
         # Searching a small validation split for that cut finds mostly noise.
         return replace(self, threshold=float(scores.labels.mean()))

@@ -3,8 +3,14 @@
 import re
 from collections.abc import Collection, Sequence
 
+import pandas as pd
+
 Merit = tuple[int, ...]
 """Sorts the values of one scale, worst first."""
+
+GARDNER_PARTS = ("expansion", "icm", "te")
+_GARDNER = r"^(?P<expansion>[1-6])?(?: ?(?P<icm>[a-dx])[+-]? ?/?(?P<te>[a-dx])[+-]?)?$"
+"""An early blastocyst has no letters, and x stands for one that could not be judged."""
 
 _YES = ("1", "1.0", "true", "t", "yes", "y", "positive", "pos", "+", "+ve")
 _NO = ("0", "0.0", "-1", "false", "f", "no", "n", "negative", "neg", "-", "-ve")
@@ -55,6 +61,23 @@ def best_class(names: Collection[str], column: str) -> str | None:
     top = max(found.values(), default=None)
     best = [name for name in found if found[name] == top]
     return best[0] if len(best) == 1 else None
+
+
+def worst_first(names: Collection[str], column: str) -> tuple[str, ...] | None:
+    """A column's values in order, if they are letter grades or Gardner's stages of expansion."""
+    if re.fullmatch(r"(\w+ )?exp(ansion)?( \w+)?", _plain(column)) and set(names) <= set("123456"):
+        return tuple(sorted(names))
+    found = dict(zip(_letters([_plain(name) for name in names]), names, strict=False))
+    return tuple(found[merit] for merit in sorted(found)) if len(found) == len(names) else None
+
+
+def is_gardner(cells: pd.Series) -> bool:
+    """Whether most grades are like `4AB`. Others, such as `morula`, count as blank in all three parts."""
+    return bool(cells[cells != ""].str.casefold().str.extract(_GARDNER).notna().all(axis=1).mean() > 0.5)
+
+
+def gardner_part(cells: pd.Series, part: str) -> pd.Series:
+    return cells.str.casefold().str.extract(_GARDNER)[part].fillna("").replace("x", "")
 
 
 def _plain(name: str) -> str:

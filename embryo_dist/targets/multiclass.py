@@ -17,7 +17,7 @@ from embryo_dist.stats.bootstrap import Floats, Indices
 from embryo_dist.stats.concordance import weighted_auc
 from embryo_dist.stats.fitting import Loss
 from embryo_dist.targets.scores import Scores, noun_of
-from embryo_dist.targets.target import FEWEST_OF_A_CLASS, FREEDOM, Basis, Target
+from embryo_dist.targets.target import FEWEST_OF_A_CLASS, FREEDOM, Basis, Levels, Target
 
 
 @record
@@ -36,6 +36,24 @@ class Multiclass(Target):
         "brier": "Brier score",
     }
 
+    @property
+    def positive(self) -> str | None:
+        return self.classes[-1]
+
+    @property
+    def meaning(self) -> str:
+        return (
+            f"the probability that {self.name} is {self.classes[-1]} (not {' or '.join(self.classes[:-1])})"
+        )
+
+    @property
+    def rule(self) -> dict[str, Any]:
+        shares = self.with_mean_rule([self]).prevalence
+        return {"prevalence": shares, "call": "the class with the highest probability / prevalence"}
+
+    def levels(self, samples: pd.DataFrame) -> Levels:
+        return Levels.of(self.labels(samples), np.eye(self.width))
+
     def labels(self, samples: pd.DataFrame) -> Floats:
         cells = samples[self.name]
         if unknown := set(cells) - {"", *self.classes}:
@@ -44,6 +62,11 @@ class Multiclass(Target):
                 f"classes ({', '.join(self.classes)}): map it to one of them when building the shards."
             )
         return np.asarray(cells.map({name: index for index, name in enumerate(self.classes)}), float)
+
+    @property
+    def _lists_classes(self) -> bool:
+        """Whether each class's probability needs a column, or the score gives both."""
+        return self.width > 2 or self.positive is None
 
     def counts(self, labels: Floats) -> Indices:
         return np.bincount(labels[~np.isnan(labels)].astype(int), minlength=self.width)
@@ -75,7 +98,7 @@ class Multiclass(Target):
         targets = torch.from_numpy(np.where(self.one_hot(labels), 1 - doubt, doubt / (self.width - 1)))
         return lambda logits: F.cross_entropy(logits, targets)
 
-    def with_rule(self, scores: Scores) -> Self:
+    def with_rule(self, scores: Scores, sensitivity: float | None) -> Self:
         return replace(self, prevalence=tuple(self.counts(scores.labels) / len(scores)))
 
     def with_mean_rule(self, members: Sequence[Self]) -> Self:
@@ -101,10 +124,10 @@ class Multiclass(Target):
     def columns(self, outputs: Floats, predictions: Floats) -> dict[str, Any]:
         each = {f"p_{name}": outputs[:, index] for index, name in enumerate(self.classes)}
         names = np.array(self.classes, object)[predictions.astype(int)]
-        return {"score": self.score(outputs), "prediction": names, **(each if self.width > 2 else {})}
+        return {"score": self.score(outputs), "prediction": names, **(each if self._lists_classes else {})}
 
     def read_columns(self, table: pd.DataFrame) -> tuple[Floats, Floats]:
-        if self.width == 2:
+        if not self._lists_classes:
             outputs = np.outer(table["score"].to_numpy(object).astype(float), [-1, 1]) + np.array([1, 0])
         else:
             outputs = table[[f"p_{name}" for name in self.classes]].to_numpy(object).astype(float)

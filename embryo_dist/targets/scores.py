@@ -1,7 +1,7 @@
 """What a model made of some samples, and predictions.csv, which keeps it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,9 +9,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from embryo_dist.stats.bootstrap import Floats, Indices
+from embryo_dist.targets.columns import IDENTIFIERS
+from embryo_dist.targets.grades import GARDNER_PARTS
 from embryo_dist.targets.target import Target
 
-IDENTIFIERS = ("embryo", "patient", "cycle", "slide")
+ABLATIONS = ("images", "covariates")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +26,8 @@ class Scores:
     labels: Floats
     outputs: Floats
     predictions: Floats
+    ablations: dict[str, Floats] = field(default_factory=dict)
+    """With covariates, the score from each of ABLATIONS alone."""
 
     @classmethod
     def of(cls, target: Target, samples: pd.DataFrame, outputs: Floats) -> Self:
@@ -51,10 +55,18 @@ class Scores:
     def count_patients(self, among: NDArray[np.bool_] | slice = slice(None)) -> int:
         return len(set(self.patients[among]))
 
+    def count_rarer(self) -> int:
+        """The patients on the smaller side of the most even cut between better and worse labels."""
+        spans = pd.Series(self.observed).groupby(self.patients).agg(["min", "max"]).apply(np.sort)
+        cuts = np.unique(self.observed)
+        below, others = (np.searchsorted(spans[end], cuts, "right") for end in spans)
+        return int(np.minimum(below, len(spans) - others).max(initial=0))
+
     def take(self, chosen: NDArray[Any]) -> Self:
         """Some of the samples, by position or by mask."""
         arrays = {name: getattr(self, name)[chosen] for name in ("labels", "outputs", "predictions")}
-        return replace(self, samples=self.samples.iloc[chosen], **arrays)
+        ablations = {name: score[chosen] for name, score in self.ablations.items()}
+        return replace(self, samples=self.samples.iloc[chosen], ablations=ablations, **arrays)
 
     def labelled(self) -> Self:
         return self.take(~np.isnan(self.labels))
@@ -64,6 +76,16 @@ class Scores:
         with np.errstate(invalid="ignore", divide="ignore"):
             found = self.target.metrics(self, np.ones((1, len(self))))
         return {name: None if np.isnan(value) else float(value) for name, (value,) in found.items()}
+
+
+def mean_scores(members: Sequence[Scores]) -> Scores:
+    """An ensemble's: the mean of its members' outputs for the same samples, under the mean of their rules."""
+    target = members[0].target.with_mean_rule([member.target for member in members])
+    mean = Scores.of(target, members[0].samples, np.mean([member.outputs for member in members], 0))
+    shared = [name for name in ABLATIONS if all(name in member.ablations for member in members)]
+    return replace(
+        mean, ablations={name: np.mean([each.ablations[name] for each in members], 0) for name in shared}
+    )
 
 
 def noun_of(samples: pd.DataFrame) -> str:
@@ -88,9 +110,27 @@ def to_table(each: Sequence[Scores], split: str) -> pd.DataFrame:
     table = samples[[name for name in IDENTIFIERS if name in samples]].assign(split=split)
     for scores, prefix in zip(each, prefixes([scores.target for scores in each]), strict=True):
         columns = scores.target.columns(scores.outputs, scores.predictions)
+        columns |= {f"score_{name}": score for name, score in scores.ablations.items()}
         for name, values in {"label": scores.samples[scores.target.name], **columns}.items():
             table[prefix + name] = values
-    return table.assign(digest=samples["digest"])
+    table = with_gardner(table, [scores.target for scores in each])
+    return table.join(
+        samples[[name for name in ("digest", "fold_") if name in samples]].rename(columns={"fold_": "fold"})
+    )
+
+
+def gardner_name(targets: Sequence[Target]) -> str | None:
+    """What the three parts of a Gardner grade are called together, if they are among `targets`."""
+    parts = [target for target in targets if target.name in GARDNER_PARTS and target.kind == "ordinal"]
+    return (parts[0].gardner or "gardner") if len(parts) == len(GARDNER_PARTS) else None
+
+
+def with_gardner(table: pd.DataFrame, targets: Sequence[Target]) -> pd.DataFrame:
+    """`table` with the predicted parts of a Gardner grade put together, as `4AB`."""
+    if not (name := gardner_name(targets)):
+        return table
+    parts = table[[f"{part}_prediction" for part in GARDNER_PARTS]]
+    return table.assign(**{f"{name}_prediction": ["".join(grade).upper() for grade in parts.to_numpy()]})
 
 
 def from_table(targets: Sequence[Target], table: pd.DataFrame) -> list[Scores]:
@@ -98,5 +138,11 @@ def from_table(targets: Sequence[Target], table: pd.DataFrame) -> list[Scores]:
     for target, prefix in zip(targets, prefixes(targets), strict=True):
         own = {name.removeprefix(prefix): table[name] for name in table if name.startswith(prefix)}
         samples = table.assign(**{target.name: own["label"]})
-        each.append(Scores(target, samples, target.labels(samples), *target.read_columns(pd.DataFrame(own))))
+        outputs, predictions = target.read_columns(pd.DataFrame(own))
+        ablations = {
+            name: own[f"score_{name}"].to_numpy(object).astype(float)
+            for name in ABLATIONS
+            if f"score_{name}" in own
+        }
+        each.append(Scores(target, samples, target.labels(samples), outputs, predictions, ablations))
     return each

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
 from embryo_dist.config.schema import record
-from embryo_dist.stats.bootstrap import Floats
+from embryo_dist.shards.reading import Shards
+from embryo_dist.stats.bootstrap import Floats, Indices
 from embryo_dist.stats.fitting import Loss
+from embryo_dist.targets.columns import read_column
 
 if TYPE_CHECKING:
     from embryo_dist.targets.scores import Scores
@@ -31,6 +34,24 @@ class Basis:
     """For a metric in 0..1, the most independent trials that it could be of. None for any other."""
 
 
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """A target as the methods that train the encoder see it: a few levels, and how alike each two are."""
+
+    indices: Indices
+    """For each sample. One with no label has the index after the last level's."""
+    affinity: Floats
+    """[levels, levels], 1 on the diagonal."""
+
+    @classmethod
+    def of(cls, levels: Floats, affinity: Floats) -> Self:
+        return cls(np.nan_to_num(levels, nan=len(affinity)).astype(np.int64), affinity)
+
+    @property
+    def counts(self) -> Indices:
+        return np.bincount(self.indices, minlength=len(self.affinity) + 1)[:-1]
+
+
 @record
 class Target:
     """Subclass this as `TARGET` in a file of this package, whose name is its `kind`. Models store the fields.
@@ -40,7 +61,8 @@ class Target:
 
     kind: str
     name: str
-    """Its column."""
+    """Its column, or else its part of the `gardner` column."""
+    gardner: str | None = None
     classes: tuple[str, ...] = ()
     """The wanted class is the last."""
     calibrated: bool = False
@@ -48,6 +70,8 @@ class Target:
 
     titles: ClassVar[dict[str, str]]
     """Its metrics. Early stopping and sweeps go by the first."""
+    output: ClassVar[str] = "probabilities"
+    """What `activate` gives."""
 
     @property
     def width(self) -> int:
@@ -57,8 +81,39 @@ class Target:
     def metric(self) -> str:
         return next(iter(self.titles))
 
+    @property
+    def headline(self) -> dict[str, str]:
+        """The `titles` that a report leads with."""
+        return self.titles
+
+    @property
+    def positive(self) -> str | None:
+        """The class whose probability is the score, if it is one."""
+        return None
+
+    @property
+    def meaning(self) -> str:
+        """What the score is."""
+        raise NotImplementedError
+
+    @property
+    def rule(self) -> dict[str, Any]:
+        """How `predict` works, for the readers of an exported model."""
+        return {}
+
     def __str__(self) -> str:
         return f"{self.name} ({', '.join(self.classes)})"
+
+    def cells(self, shards: Shards) -> pd.Series:
+        """Its column, as the other methods expect to find it in their `samples`."""
+        return read_column(shards.samples, self.name, self.gardner)
+
+    def tally(self, cells: pd.Series) -> dict[str, int]:
+        """How many of the cells there are of each kind that it reads."""
+        return {name: int((cells == name).sum()) for name in self.classes}
+
+    def levels(self, samples: pd.DataFrame) -> Levels:
+        raise NotImplementedError
 
     def labels(self, samples: pd.DataFrame) -> Floats:
         """NaN where a sample has none. A cell that it cannot read is refused."""
@@ -76,7 +131,7 @@ class Target:
         """A loss of these samples' logits."""
         raise NotImplementedError
 
-    def with_rule(self, scores: "Scores") -> Self:
+    def with_rule(self, scores: "Scores", sensitivity: float | None) -> Self:
         """The target with the rule of `predict` fitted to calibrated, held-out scores."""
         raise NotImplementedError
 

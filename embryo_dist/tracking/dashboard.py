@@ -48,7 +48,7 @@ def _sections() -> dict[str, dict[str, list[Any]]]:
         "training": {
             "Learning": [
                 lines("Loss, and its level at chance", "loss", "chance_loss"),
-                lines("Validation AUC", "val_auc"),
+                lines("Validation score", "val_auc", "val_score"),
                 lines("Validation accuracy", "val_accuracy"),
                 lines("Spread of the embeddings (0 is collapse)", "spread"),
                 lines("Learning rate", "lr"),
@@ -63,7 +63,7 @@ def _sections() -> dict[str, dict[str, list[Any]]]:
         "sweep": {
             "Trials": [
                 panels.ParallelCoordinatesPlot(title="Options and score", columns=axes),
-                lines("Validation AUC", "val_auc"),
+                lines("Validation score", "val_auc", "val_score"),
                 lines("Spread of the embeddings (0 is collapse)", "spread"),
             ],
             "One option at a time": [

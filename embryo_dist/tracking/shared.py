@@ -17,14 +17,15 @@ FEWEST_IN_A_BIN = 5  # A smaller bin of the calibration curve would all but give
 
 
 def shared_options(config: TrainConfig) -> dict[str, Any]:
-    """The recipe and its execution. A path can hold an identifier, so none is kept."""
+    """The recipe and its execution. A path or a value of `where` can hold an identifier, so none is kept."""
     values = to_values(config)
     options = {
         field.name: values[field.name] for part in (Recipe, Execution) for field in dataclasses.fields(part)
     }
-    published = re.fullmatch(r"[\w.-]+(?<!\.safetensors)", str(config.backbone))
+    published = re.fullmatch(r"(hf-hub:)?([\w.-]+/)?[\w.-]+(?<!\.safetensors)", str(config.backbone))
     return options | {
         "backbone": config.backbone if published else "local-file",
+        "where": [condition.partition("=")[0] for condition in config.where],
         "init": config.init is not None,
         "weights": config.weights is not None,
         "albumentations": list(config.albumentations or ()),
@@ -34,13 +35,15 @@ def shared_options(config: TrainConfig) -> dict[str, Any]:
 def final_metrics(run: Run) -> dict[str, Any]:
     """The metrics, the points of the test split's ROC and calibration curves, and its confusion matrix."""
     results = run.results()
+    blocks = {"": results} | {f"{task}_": block for task, block in results.get("tasks", {}).items()}
     summary = {
-        f"{split}/{name}": value
+        f"{split}/{prefix}{name}": value
+        for prefix, block in blocks.items()
         for split in ("val", "test")
-        for name, value in (results.get(split) or {}).items()
+        for name, value in (block.get(split) or {}).items()
         if isinstance(value, float)
     }
-    if not (test := results.get("test")):  # An encoder that was trained without labels.
+    if not (test := results.get("test")) or not test["counts"]:  # No labels, several tasks, or a number.
         return {"summary": summary, "points": [], "confusion": None}
     classes = list(test["counts"])
     calibration = [
@@ -51,15 +54,18 @@ def final_metrics(run: Run) -> dict[str, Any]:
     confusion = pd.DataFrame(test["confusion"], classes, [f"predicted {name}" for name in classes])
     return {
         "summary": summary,
-        "points": _roc(run, classes[-1]) + calibration,
+        "points": _roc(run, classes) + calibration if results["positive"] else [],
         "confusion": confusion.to_html(),
     }
 
 
-def _roc(run: Run, positive: str) -> list[dict[str, float]]:
+def _roc(run: Run, classes: list[str]) -> list[dict[str, float]]:
     """The curve at fixed false positive rates: its own corners would list the embryos one by one."""
-    test = read_table(run.predictions_file).query("split == 'test'")
-    score, is_positive = test["score"].to_numpy(object).astype(float), (test["label"] == positive).to_numpy()
+    test = read_table(run.predictions_file).query("split == 'test' and label in @classes")
+    score, is_positive = (
+        test["score"].to_numpy(object).astype(float),
+        (test["label"] == classes[-1]).to_numpy(),
+    )
     if is_positive.all() or not is_positive.any():
         return []
     cuts = np.append(np.sort(score[~is_positive])[::-1], -np.inf)  # Above cuts[k] lie k negatives.

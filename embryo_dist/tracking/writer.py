@@ -16,6 +16,7 @@ from typing import Any
 
 from embryo_dist.distributed.child import Channel
 from embryo_dist.distributed.signals import STOP
+from embryo_dist.runs import validation_score
 
 Message = dict[str, Any]
 
@@ -134,7 +135,7 @@ def _write(run: Any, earlier: list[Message], attempt: Iterator[Message]) -> None
 
 def _log(run: Any, metrics: Message) -> None:
     # The last `score` is what a sweep ranks by.
-    score = metrics.get("val_score", metrics.get("val_auc")) if metrics.get("kept") else None
+    score = validation_score(metrics) if metrics.get("kept") else None
     run.log({key: value for key, value in (metrics | {"score": score}).items() if value is not None})
 
 

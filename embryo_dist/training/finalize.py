@@ -3,10 +3,13 @@
 import json
 import platform
 import shutil
+from collections import defaultdict
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -20,14 +23,15 @@ from embryo_dist.files import write_text
 from embryo_dist.inference.outliers import summarise
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.feature_cache import cached_features
-from embryo_dist.models.saved import Card, Model, save_model
+from embryo_dist.models.saved import Model, save_model
 from embryo_dist.outputs import RUN, claimed
 from embryo_dist.runs import ModelSource, Run
 from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.tables import write_table
+from embryo_dist.targets.covariates import covariate_values, encode
 from embryo_dist.terminal import say
 from embryo_dist.training.plan import Plan
-from embryo_dist.training.readout import calibrate, fit_readout
+from embryo_dist.training.readout import Examples, calibrate, cross_fit, fit_readout
 
 
 def finalize(job: Plan, encoder: Encoder, world: World) -> None:
@@ -41,14 +45,14 @@ def finalize(job: Plan, encoder: Encoder, world: World) -> None:
     features = {}
     for split in SPLITS:
         features[split] = cached_features(
-            encoder, job.shards, task.rows(split), world, symmetric=split != "train"
+            encoder, job.shards, task.rows(split), world, symmetric=split != "train" or _cross_fits(job)
         )
         if world.any_rank(world.stop.is_set())[0]:
             raise Interrupted(
                 "Stopped after training the encoder, which is saved: the same command carries on."
             )
     if world.is_main:
-        model, calibration = _fit_model(job.card, encoder, task, features)
+        model, calibration = _fit_model(job, encoder, task, features)
         _save(job, model.to(world.device), calibration)
         _report(job, model, features)
 
@@ -70,24 +74,51 @@ def _report(job: Plan, model: Model | None = None, features: dict[str, Tensor] |
         return
     selection = Selection(ModelSource(run.model_file, run), job.task, "test", job.notes)
     try:
-        write_report(gather_inputs(selection, model, features), job.config, run.folder)
+        inputs = gather_inputs([selection], [model] if model else None, features)
+        write_report(inputs, job.config, run.folder, page=not job.config.nested)
     except PageNotDrawn as error:
         say(str(error))
 
 
 def _fit_model(
-    card: Card, encoder: Encoder, task: Task, features: dict[str, Tensor]
+    job: Plan, encoder: Encoder, task: Task, features: dict[str, Tensor]
 ) -> tuple[Model, dict[str, Any]]:
     """The model, and what was done to calibrate each target. Nothing of the test split has a say."""
     rows = {split: task.rows(split) for split in ("train", "val")}
-    readout = fit_readout(task.target, features["train"], task.samples(rows["train"]))
-    readout, calibration = calibrate(readout, features["val"], task.samples(rows["val"]))
-    model = Model(replace(card, targets=(readout.target,)), encoder)
-    model.classifier.load_state_dict(
-        {"weight": torch.tensor(readout.weight), "bias": torch.tensor(readout.bias)}
-    )
+    train, val = (_examples(task, task.samples(rows[split]), features[split]) for split in rows)
+    readouts, calibration = defaultdict(list), {}
+    for target in task.targets:
+        alone = {part: fit_readout(target, part, train) for part in train.parts}
+        if _cross_fits(job):
+            held_out = cross_fit(target, train)
+        else:
+            held_out = Examples({part: alone[part].logits(val) for part in alone}, val.samples).of(target)
+        both, calibration[target.name] = calibrate(list(alone.values()), held_out, job.config.sensitivity)
+        readouts["classifier"].append(both)
+        for part in alone if task.covariates else ():
+            readouts[f"ablations.{part}"].append(calibrate([alone[part]], held_out)[0])
+
+    model = Model(replace(job.card, targets=tuple(each.target for each in readouts["classifier"])), encoder)
+    for name, each in readouts.items():
+        weight = np.vstack([one.weight_over(train) for one in each])
+        bias = np.concatenate([one.bias for one in each])
+        model.get_submodule(name).load_state_dict(
+            {"weight": torch.tensor(weight), "bias": torch.tensor(bias)}
+        )
     model.summary = summarise(task.shards, rows, features)
-    return model, {task.target.name: calibration}
+    return model, calibration
+
+
+def _cross_fits(job: Plan) -> bool:
+    """A frozen encoder has learnt nothing from the training split, so all of it can calibrate."""
+    return job.config.nested and job.config.unfreeze == 0
+
+
+def _examples(task: Task, samples: pd.DataFrame, features: Tensor) -> Examples:
+    covariates = encode(task.covariates, covariate_values(task.covariates, samples)).numpy()
+    return Examples(
+        {"images": features.numpy()} | ({"covariates": covariates} if task.covariates else {}), samples
+    )
 
 
 def _save(job: Plan, model: Model, calibration: dict[str, Any]) -> None:

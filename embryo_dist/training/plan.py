@@ -10,7 +10,7 @@ import pandas as pd
 
 from embryo_dist.config.schema import flag
 from embryo_dist.config.training import Recipe, TrainConfig
-from embryo_dist.data.task import Task, choose_column, choose_task, refolded
+from embryo_dist.data.task import Task, choose_columns, choose_task
 from embryo_dist.distributed.launch import count_ranks
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import blind, find_overlap
@@ -25,6 +25,7 @@ from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.shards.verify import check_splits_apart
 from embryo_dist.stats.bootstrap import Indices
 from embryo_dist.tables import read_table
+from embryo_dist.targets.binary import Binary
 from embryo_dist.training.defaults import with_defaults
 
 
@@ -61,10 +62,11 @@ class Plan:
         return Card(
             backbone=self.backbone.name,
             architecture=self.backbone.architecture,
-            method=self.config.method,
+            method="frozen" if self.config.unfreeze == 0 else self.config.method,
             preprocessing=self.shards.manifest.preprocessing,
             hpi=self.config.hpi,
-            targets=(self.task.target,) if self.task else (),
+            targets=self.task.targets if self.task else (),
+            covariates=self.task.covariates if self.task else (),
             trained_on=training_digest(self.shards),
         )
 
@@ -87,9 +89,7 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     resolved = config.batch_size, config.epochs, config.lr, config.patience
     config = dataclasses.replace(config, backbone=backbone.option)
     if task:
-        config = dataclasses.replace(
-            config, task=task.target.name, hpi=task.hpi, positive=task.target.classes[-1]
-        )
+        config = _with_task(config, task)
     task, record, notes = _blinded(config, shards, task, rows)
     job = Plan(config, shards, task, rows, backbone, record, notes, *resolved)
     check_unchanged(job)
@@ -102,15 +102,30 @@ def _data(config: TrainConfig, stored: TrainConfig | None) -> tuple[Shards, Task
         _check_splits(config.data, shards.fingerprint)
     if not (find_method(config.method).supervised or shards.manifest.labels or config.task or config.folds):
         return shards, None
-    positive = config.positive
-    if stored and not positive and stored.task == choose_column(shards, config.task):
-        positive = stored.positive  # An earlier release may have chosen another.
-    task = choose_task(shards, config.task, config.hpi, positive)
-    if config.folds:
-        task = refolded(task, config.folds, config.fold)
-    for split in ("val", "test"):
-        task.labels(task.rows(split))  # Refuses a class that training never sees.
+    if stored and not config.positive and list(stored.tasks) == choose_columns(shards, config):
+        # An earlier release may have chosen another, or taken letter grades to have no order.
+        config = dataclasses.replace(config, positive=stored.positive)
+    task = choose_task(shards, config, frozen=config.unfreeze == 0)
+    task.check("all")
+    if config.sensitivity and not any(isinstance(target, Binary) for target in task.targets):
+        raise UserError(
+            "--sensitivity sets the threshold between two classes, and no task has two: leave it out."
+        )
+    if config.nested and not len(task.rows("test")):
+        raise UserError(
+            f"Fold {config.fold} has no labelled embryo: use fewer --folds, or leave it out with --where."
+        )
     return task.shards, task
+
+
+def _with_task(config: TrainConfig, task: Task) -> TrainConfig:
+    """`config` with what it left open of the task."""
+    first, *others = task.targets
+    guessed = first.kind in ("binary", "multiclass") and not (others or config.order)
+    positive = first.positive if guessed else config.positive
+    return dataclasses.replace(
+        config, task=tuple(choose_columns(task.shards, config)), hpi=task.hpi, positive=positive
+    )
 
 
 @functools.cache

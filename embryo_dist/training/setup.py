@@ -29,7 +29,7 @@ from embryo_dist.training.fast.graph import capturable_stream
 from embryo_dist.training.fast.hardware import autocast, uses_bf16
 from embryo_dist.training.plan import Plan, check_unchanged
 from embryo_dist.training.spec import TrainSpec, Validation
-from embryo_dist.training.validation import validate
+from embryo_dist.training.validation import steering, validate
 
 SAMPLES_FOR_A_HEAD = 1024
 
@@ -100,8 +100,10 @@ def make_spec(job: Plan, encoder: Encoder, world: World) -> TrainSpec:
         read = partial(features, encoder, pixels.read, world=world, symmetric=False, bf16=bf16)
         return validate(job.task, read, world)
 
-    labels = job.task.labels(rows) if job.task and job.method.supervised else None
-    method = job.method(config, labels, world.device)
+    targets = job.task.targets if job.task and job.method.supervised else ()
+    levels = [target.levels(job.shards.samples.iloc[rows]) for target in targets]
+    labels = np.column_stack([each.indices for each in levels]) if levels else None
+    method = job.method(config, levels, world.device)
     head = world.broadcast(method.head(encoder.width, some_features) if world.is_main else nn.Identity())
     chunk_size, colour = config.chunk_size or job.batch_size, job.shards.manifest.preprocessing.colour
     sampler = BatchSampler(len(rows), job.batch_size, chunk_size, job.epochs, config.seed, world)
@@ -143,10 +145,17 @@ def _announce(job: Plan, world: World) -> None:
     if task:
         when = "" if task.hpi is None else f" at {task.hpi:g} hpi"
         counts = ", ".join(f"{len(task.rows(split))} {split}" for split in SPLITS)
-        *others, positive = task.target.classes
-        say(f"task {task.target.name}{when}: {counts}")
-        say(f"positive class: {positive} (against {', '.join(others)})")
-        if config.unfreeze != 0 and (reason := task.target.too_few(task.samples(task.rows("val")))):
+        say(f"task {', '.join(target.name for target in task.targets)}{when}: {counts}")
+        for target in task.targets:
+            against = ", ".join(target.classes[:-1])
+            single = target.positive and len(task.targets) == 1
+            say(
+                f"positive class: {target.positive} (against {against})"
+                if single
+                else f"score: {target.meaning}"
+            )
+        if config.unfreeze != 0 and not steering(task):
+            reason = task.targets[0].too_few(task.samples(task.rows("val")))
             say(f"validation has {reason}, so the last epoch is kept")
     for note in job.notes:
         say(note)

@@ -13,7 +13,7 @@ from embryo_dist.config.training import TrainConfig
 from embryo_dist.distributed.launch import Metrics, count_devices, count_ranks, launch, on_main_node
 from embryo_dist.distributed.world import World, is_rank
 from embryo_dist.errors import FastPathFailed, UserError
-from embryo_dist.runs import Run
+from embryo_dist.runs import Run, validation_score
 from embryo_dist.terminal import say
 from embryo_dist.tracking.wandb_run import tracked
 from embryo_dist.training.fast.self_check import FALLS_BACK, SELF_CHECK
@@ -26,7 +26,11 @@ Stages = Callable[[Plan, World], Iterator[Metrics]]
 
 def train(config: TrainConfig) -> dict[str, Any]:
     """Train, score and report one model, or carry on doing so. Returns what results.json holds."""
-    job, run = plan(config), Run(config.out)
+    return run_plan(plan(config))
+
+
+def run_plan(job: Plan) -> dict[str, Any]:
+    run = Run(job.config.out)
     if run.results_file.exists():
         say(f"this run is already done: its results are in {run.results_file.name}")
     elif run.trained:
@@ -47,8 +51,8 @@ def epochs(config: TrainConfig) -> Generator[Metrics, None, None]:
 
 
 def best_score(run: Run) -> float | None:
-    """The validation AUC of the epoch that the run keeps."""
-    return next((line["val_auc"] for line in reversed(run.metrics()) if line.get("kept")), None)
+    """The validation score of the epoch that the run keeps."""
+    return next((validation_score(line) for line in reversed(run.metrics()) if line.get("kept")), None)
 
 
 def _tracked(stages: Stages, job: Plan) -> Generator[Metrics, None, None]:

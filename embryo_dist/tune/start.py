@@ -46,14 +46,14 @@ def run_on_head(
 
 def check_extra() -> None:
     if not all(map(importlib.util.find_spec, ["ray", "optuna"])):
-        raise UserError("Sweeps and studies need Ray Tune and Optuna: install embryo-dist's `tune` extra.")
+        raise UserError("Several runs at once need Ray Tune and Optuna: install embryo-dist's `tune` extra.")
 
 
 def keeping_positive(config: TrainConfig, siblings: Path) -> TrainConfig:
     """`config` with the positive class of the runs in `siblings`: an earlier release chose otherwise."""
     for file in () if config.positive else siblings.glob("*/config.yaml"):
         stored = Run(file.parent).config()
-        if not config.task or config.task.lower() == stored.task:
+        if not config.task or tuple(map(str.lower, config.tasks)) == stored.tasks:
             return replace(config, positive=stored.positive)
     return config
 

@@ -72,7 +72,8 @@ def _drop_checkpoints(state: SweepState) -> None:
 
 
 def _rankable(job: Plan) -> Plan:
-    if not job.task or len(set(job.task.labels(job.task.rows("val")))) < 2:
+    val = job.task.samples(job.task.rows("val")) if job.task else pd.DataFrame()
+    if not any(pd.Series(target.labels(val)).nunique() > 1 for target in job.card.targets):
         raise UserError(
             "A sweep ranks trials on validation, which needs labelled embryos of two classes: "
             "label more, or choose another --task."
@@ -124,7 +125,9 @@ def _search(config: SweepConfig, state: SweepState, pool: Pool) -> None:
                 continue
             _drop_checkpoints(state)
             epoch, score = rows[number]["epochs_run"], rows[number]["score"] or 0
-            how = f": {outcome.cause}" if outcome.cause else f" at epoch {epoch}: validation AUC {score:.3f}"
+            how = (
+                f": {outcome.cause}" if outcome.cause else f" at epoch {epoch}: validation score {score:.3f}"
+            )
             say(f"{outcome.trial.title} {outcome.status}{how}")
             progress.advance()
 
@@ -182,7 +185,7 @@ def _finalize(config: SweepConfig, state: SweepState, pool: Pool) -> pd.DataFram
     table = _write_trials(config, rows)
     if table["score"].isna().all():
         raise UserError(
-            f"No trial gave a score, as trials.csv lists. The first: {table['cause'][0] or 'no AUC.'}"
+            f"No trial gave a score, as trials.csv lists. The first: {table['cause'][0] or 'no score.'}"
         )
 
     winner = int(table["trial"][0])
@@ -190,7 +193,7 @@ def _finalize(config: SweepConfig, state: SweepState, pool: Pool) -> pd.DataFram
     best = config.training({"devices": config.devices, **values, **recipe, "out": config.out / "best"})
     write_text(config.out / "best.yaml", to_yaml(best))
     verdict = write_sweep_page(config, state, table, rows, pool.plans[0].shards, pool.notes)
-    say(f"best: trial {winner} ({_described(values)}), validation AUC {table['score'][0]:.3f}")
+    say(f"best: trial {winner} ({_described(values)}), validation score {table['score'][0]:.3f}")
     say(verdict)
     if failed := sum(table["status"] == "failed"):
         say(f"{counted(failed, 'trial')} failed, as trials.csv lists: the same command tries again")

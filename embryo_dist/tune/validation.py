@@ -5,17 +5,15 @@ from collections.abc import Iterable, Iterator
 
 from embryo_dist.data.task import choose_task
 from embryo_dist.distributed.launch import Metrics
-from embryo_dist.runs import Run
+from embryo_dist.runs import Run, validation_score
 from embryo_dist.shards.reading import Shards
 from embryo_dist.tables import read_table
 from embryo_dist.targets.scores import Scores, from_table
 
 
-def validation_scores(run: Run, shards: Shards) -> Scores:
+def validation_scores(run: Run, shards: Shards) -> list[Scores]:
     """The probe's, at the epoch that the run keeps."""
-    config = run.config()
-    task = choose_task(shards, config.task, config.hpi, config.positive)
-    return from_table([task.target], read_table(run.validation_file))[0]
+    return from_table(choose_task(shards, run.config()).targets, read_table(run.validation_file))
 
 
 def validations(run: Run) -> list[Metrics]:
@@ -23,9 +21,9 @@ def validations(run: Run) -> list[Metrics]:
 
 
 def reports(run: Run, new: Iterable[Metrics] = ()) -> Iterator[Metrics]:
-    """For ASHA, the best AUC so far after each epoch: first of earlier attempts, then of `new` epochs."""
+    """For ASHA, the best score so far after each epoch: first of earlier attempts, then of `new` epochs."""
     epoch, score = -1, 0.0
     for line in itertools.chain(validations(run), new):
         if line["epoch"] > epoch:
-            epoch, score = line["epoch"], max(score, line["val_auc"] or 0.0)
+            epoch, score = line["epoch"], max(score, validation_score(line) or 0.0)
             yield {"epoch": epoch, "score": score}

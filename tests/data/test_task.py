@@ -2,12 +2,17 @@ from dataclasses import replace
 
 import pytest
 
-from embryo_dist.data.task import choose_task, refolded
+from embryo_dist.config.training import TaskOptions
+from embryo_dist.data.task import choose_task
 from embryo_dist.errors import UserError
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.targets.grades import best_class
 from tests import packing
 from tests.ingest.exports import build, clinic
+
+
+def choose(shards, **options):
+    return choose_task(shards, TaskOptions(**options))
 
 
 @pytest.mark.parametrize(
@@ -25,8 +30,8 @@ from tests.ingest.exports import build, clinic
 )
 def test_the_favourable_word_is_the_positive_class(classes, tmp_path):
     shards = open_shards(packing.blobs(tmp_path, (4, 0, 0), size=4, classes=classes))
-    assert choose_task(shards, None, None, None).target.classes == classes[::-1]
-    assert choose_task(shards, "Viability", None, classes[1].upper()).target.classes == classes
+    assert choose(shards).targets[0].classes == classes[::-1]
+    assert choose(shards, task="Viability", positive=classes[1].upper()).targets[0].classes == classes
 
 
 @pytest.mark.parametrize(
@@ -91,14 +96,14 @@ def test_an_unclear_order_is_not_guessed(column, classes):
 def test_the_good_class_is_asked_for(tmp_path):
     shards = open_shards(packing.blobs(tmp_path, (6, 0, 0), size=4, classes=("1", "2", "3")))
     with pytest.raises(UserError, match="give it with --positive, and choose from 1, 2, 3"):
-        choose_task(shards, None, None, None)
-    assert choose_task(shards, None, None, "1").target.classes == ("2", "3", "1")
+        choose(shards)
+    assert choose(shards, positive="1").targets[0].classes == ("2", "3", "1")
 
 
 def test_folds_validate_each_patient_once_and_leave_the_test_split(blob_shards):
-    task = choose_task(open_shards(blob_shards), None, None, None)
+    task = choose(open_shards(blob_shards))
     patients, validated = task.shards.samples["patient"], []
-    for fold in (refolded(task, 3, index) for index in range(3)):
+    for fold in (choose(task.shards, folds=3, fold=index) for index in range(3)):
         assert not set(patients[fold.rows("train")]) & set(patients[fold.rows("val")])
         assert list(fold.rows("test")) == list(task.rows("test"))
         validated += list(fold.rows("val"))
@@ -106,13 +111,14 @@ def test_folds_validate_each_patient_once_and_leave_the_test_split(blob_shards):
 
 
 def test_folds_keep_identical_images_together(blob_shards):
-    task = choose_task(open_shards(blob_shards), None, None, None)
-    samples, rows = task.shards.samples, task.rows("train")
-    digest = samples["key"].copy()
-    digest[rows[-4:]] = digest[rows[:4]].to_numpy()
-    task = replace(task, shards=replace(task.shards, samples=samples.assign(digest=digest)))
+    shards = open_shards(blob_shards)
+    digest = shards.samples["key"].copy()
+    digest[44:48] = digest[:4].to_numpy()
+    shards = replace(shards, samples=shards.samples.assign(digest=digest))
     for fold in range(2):
-        assert refolded(task, 2, fold).shards.samples.groupby("digest")["split"].nunique().max() == 1
+        assert (
+            choose(shards, folds=2, fold=fold).shards.samples.groupby("digest")["split"].nunique().max() == 1
+        )
 
 
 def test_a_fold_holds_the_same_patients_for_every_task_and_time(tmp_path):
@@ -121,10 +127,11 @@ def test_a_fold_holds_the_same_patients_for_every_task_and_time(tmp_path):
     table.write_text(table.read_text().replace(",Good,B,", ",,B,"))
     shards = build(tmp_path / "out", **options)
     tasks = [
-        choose_task(shards, "quality", 115, None),
-        choose_task(shards, "clinic", 90, shards.manifest.labels["clinic"][0]),
+        {"task": "quality", "hpi": 115},
+        {"task": "clinic", "hpi": 90, "positive": shards.manifest.labels["clinic"][0]},
     ]
     for fold in range(3):
-        one, other = (refolded(task, 3, fold) for task in tasks)
+        one, other = (choose(shards, **task, folds=3, fold=fold) for task in tasks)
         assert one.shards.samples["split"].equals(other.shards.samples["split"])
-        assert all(set(task.labels(task.rows("val"))) == {0, 1} for task in (one, other))
+        for task in (one, other):
+            assert set(task.targets[0].labels(task.samples(task.rows("val")))) == {0, 1}

@@ -194,7 +194,7 @@ def test_a_model_whose_score_is_of_a_worse_class_says_so():
 
 def test_an_ensemble_of_three_classes_predicts_by_its_mean_shares():
     cards = [card(3, prevalence=(0.8, 0.1, 0.1)), card(3, prevalence=(0.6, 0.1, 0.3))]
-    table = combine(cards, [np.array([[0.7, 0.2, 0.1]]), np.array([[0.5, 0.2, 0.3]])])
+    table = combine(cards, [[np.array([[0.7, 0.2, 0.1]])], [np.array([[0.5, 0.2, 0.3]])]])
     assert table.iloc[0].to_dict() == pytest.approx(
         {"score": 0.2, "prediction": "b", "p_a": 0.6, "p_b": 0.2, "p_c": 0.2, "spread": 0.02**0.5}
     )

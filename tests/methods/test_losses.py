@@ -12,6 +12,7 @@ from embryo_dist.config.training import Recipe
 from embryo_dist.distributed.launch import launch
 from embryo_dist.methods import losses
 from embryo_dist.methods.ce import CrossEntropy
+from embryo_dist.targets.target import Levels
 
 
 def whole(outputs, labels, temperature=0.1):
@@ -85,8 +86,8 @@ def test_a_large_batch_keeps_no_similarity_matrix_for_the_backward_pass():
 
 def test_cross_entropy_weighs_classes_alike():
     outputs, labels = torch.randn(8, 2, generator=torch.Generator().manual_seed(0)), np.repeat([0, 1], [6, 2])
-    method = CrossEntropy(Recipe(), labels, outputs.device)
-    parts = [method.loss(outputs, torch.tensor(labels), mine) for mine in (slice(0, 3), slice(3, 8))]
+    method = CrossEntropy(Recipe(), [Levels(labels, np.eye(2))], outputs.device)
+    parts = [method.loss(outputs, torch.tensor(labels)[:, None], mine) for mine in (slice(0, 3), slice(3, 8))]
     each = -outputs.log_softmax(1)[range(8), labels]
     torch.testing.assert_close(sum(parts), (each[:6].mean() + each[6:].mean()) / 2)
 

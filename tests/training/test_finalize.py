@@ -50,7 +50,9 @@ def test_the_page_the_results_and_the_predictions_agree(finished):
 def test_the_saved_model_gives_the_predictions(finished, home):
     model, shards = load_model(finished[0].model_file), open_shards(home)
     found = features(model.encoder, shards.read, np.arange(80, 116), CPU, symmetric=True)
-    assert model.outputs(found)[0] == pytest.approx(read_scores(finished[0], "test")[0].outputs, abs=1e-5)
+    assert model.outputs(found, shards.samples[80:116])[0] == pytest.approx(
+        read_scores(finished[0], "test")[0].outputs, abs=1e-5
+    )
     assert model.card.targets[0].calibrated
 
 
@@ -75,7 +77,7 @@ def test_tiny_splits_say_what_is_missing(counts, tmp_path, capsys):
     assert "The positive class is viable" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("part", ["figures.tsne", "figures.grad_cam", "report.write_page"])
+@pytest.mark.parametrize("part", ["figures.tsne", "gallery.grad_cam", "report.write_page"])
 def test_a_page_that_fails_to_draw_costs_nothing_else(part, tmp_path, monkeypatch, capsys):
     def fail(*_, **__):
         raise RuntimeError("no such layer\nand a second line")

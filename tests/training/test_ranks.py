@@ -75,7 +75,7 @@ def test_one_process_equals_plain_torch(name, sgd, single):
         inputs, labels = next(spec.batches(range(1)))
         chunks = spec.transform(*inputs).split(2 * (config.chunk_size or config.batch_size))
         oracle = {"supcon": SupConLoss(0.1), "simclr": NTXentLoss(0.1), "ce": F.cross_entropy}[config.method]
-        loss = oracle(torch.cat([spec.network(chunk) for chunk in chunks]), labels)
+        loss = oracle(torch.cat([spec.network(chunk) for chunk in chunks]), labels[:, 0])
         loss.backward()
     gradients = {f"momentum_buffer/{key}": value.grad for key, value in spec.network.named_parameters()}
     torch.testing.assert_close(single[name]["losses"][0], loss.detach())

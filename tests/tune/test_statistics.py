@@ -12,7 +12,7 @@ SAMPLES = pd.DataFrame({"embryo": np.arange(120), "patient": np.arange(120) // 3
 
 
 def scored(score, samples=SAMPLES):
-    return Resampled(binary(LABELS, score, samples["patient"], embryo=samples["embryo"]))
+    return Resampled([binary(LABELS, score, samples["patient"], embryo=samples["embryo"])])
 
 
 def model(random, skill):

@@ -119,7 +119,14 @@ def _verdict_file(candidate: Implementation, config: TrainConfig, encoder: Encod
         gpu = torch.cuda.get_device_name(device), torch.backends.cudnn.version(), torch.cuda.nccl.version()
         versions.append(import_module("triton").__version__ if find_spec("triton") else None)
     shapes = encoder.size, len(encoder.mean), loader.views, sampler.chunks[0]
-    recipe = encoder.backbone, config.method, config.unfreeze, config.batchnorm, config.albumentations is None
+    recipe = (
+        encoder.backbone,
+        encoder.architecture,
+        config.method,
+        config.unfreeze,
+        config.batchnorm,
+        config.albumentations is None,
+    )
     bf16 = hardware.uses_bf16(config, device)
     subject = candidate.name, versions, gpu, dist.is_initialized(), shapes, recipe, bf16
     digest = hashlib.sha256(repr(sampler.world.all_gather(subject)).encode()).hexdigest()

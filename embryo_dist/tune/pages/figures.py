@@ -107,7 +107,7 @@ def curve(
 
 def parallel_coordinates(columns: Mapping[str, Sequence[Any]], scores: Sequence[float]) -> str:
     """A line for each trial through its options to its score. The best trial comes first."""
-    columns = {**columns, "validation AUC": [round(score, 3) for score in scores]}
+    columns = {**columns, "validation score": [round(score, 3) for score in scores]}
     scales = [Scale(values) for values in columns.values()]
     heights = np.column_stack([scale.heights for scale in scales])
     colours = ScalarMappable(Normalize(min(scores) - 0.25 * np.ptp(scores) - 1e-9, max(scores)), "Blues")

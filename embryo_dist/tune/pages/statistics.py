@@ -3,22 +3,61 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
-from embryo_dist.evaluation.metrics import metric_draws
-from embryo_dist.stats.bootstrap import Estimate, Floats, estimate
+from embryo_dist.evaluation.metrics import estimates, measure, metric_draws
+from embryo_dist.stats.bootstrap import Estimate, Floats, estimate, tabulate
 from embryo_dist.targets.scores import Scores
+from embryo_dist.targets.target import Basis
+from embryo_dist.tune.pages.formatting import METRICS
+
+MEAN = "mean_score"
 
 
 @dataclass(frozen=True, eq=False)
 class Resampled:
-    scores: Scores
+    each: Sequence[Scores]
+    """A run's, for each of its targets."""
+
+    @cached_property
+    def scores(self) -> Scores:
+        """Of the first target."""
+        return self.each[0].labelled()
+
+    @property
+    def task(self) -> str:
+        return ", ".join(scores.target.name for scores in self.each)
+
+    @property
+    def metric(self) -> str:
+        """The one that runs are ranked by."""
+        return self.scores.target.metric if len(self.each) == 1 else MEAN
+
+    @property
+    def titles(self) -> dict[str, str]:
+        """The metrics that tables show. Of several targets: the first of each, and their mean."""
+        first, *others = targets = [scores.target for scores in self.each]
+        if others:
+            return {
+                f"{one.name}_{one.metric}": f"{one.name}: {one.titles[one.metric]}" for one in targets
+            } | {MEAN: "Mean"}
+        return {name: first.titles[name] for name in METRICS} if first.positive else first.headline
 
     @cached_property
     def draws(self) -> dict[str, Floats]:
-        return metric_draws(self.scores)
+        if len(self.each) == 1:
+            return metric_draws(self.scores)
+        firsts = [metric_draws(one.labelled(), one.patients)[one.target.metric] for one in self.each]
+        defined = [draws for draws in firsts if not np.isnan(draws[0])] or firsts
+        return dict(zip(self.titles, [*firsts, np.mean(defined, 0)], strict=True))
+
+    def measure(self) -> dict[str, Any]:
+        """As results.json would hold `titles`."""
+        bases = dict.fromkeys(self.titles, Basis(self.scores.count_rarer(), "it is undefined here", np.inf))
+        return measure(self.scores) | (tabulate(estimates(self.draws, bases)) if len(self.each) > 1 else {})
 
 
 def lead(pairs: Sequence[tuple[Resampled, Resampled]], metric: str) -> Estimate:
@@ -30,26 +69,22 @@ def lead(pairs: Sequence[tuple[Resampled, Resampled]], metric: str) -> Estimate:
     if not pairs:
         return Estimate(None, reason="no seed has both runs")
     scores = pairs[0][0].scores
-    if not all(_alike(first.scores, second.scores) for first, second in pairs):
+    if not all(first.task == second.task and _alike(first.scores, second.scores) for first, second in pairs):
         return Estimate(None, reason="they were scored on different embryos or labels")
+    if metric not in pairs[0][0].draws or metric not in pairs[0][1].draws:
+        return Estimate(None, reason="it does not apply to both")
     differences = np.array([first.draws[metric] - second.draws[metric] for first, second in pairs])
-    patients = min(
-        (len(set(scores.patients[scores.labels == label])) for label in set(scores.labels)), default=0
-    )
-    found = estimate(differences.mean(0), patients, "it is undefined in some run")
+    found = estimate(differences.mean(0), scores.count_rarer(), "it is undefined in some run")
     if found.value is None or found.interval is None or len(pairs) < 2:
         return found
     by_seed = stdtrit(len(pairs) - 1, 0.975) * differences[:, 0].std(ddof=1) / np.sqrt(len(pairs))
     below, above = np.hypot(np.subtract(found.interval, found.value), by_seed)
+    limit = np.inf if metric == "mae" else 1.0  # Of a difference between two shares.
     return Estimate(
-        found.value, (max(float(found.value - below), -1.0), min(float(found.value + above), 1.0))
+        found.value, (max(float(found.value - below), -limit), min(float(found.value + above), limit))
     )
 
 
 def _alike(first: Scores, second: Scores) -> bool:
     same_embryos = list(first.samples["embryo"]) == list(second.samples["embryo"])
-    return (
-        same_embryos
-        and first.target.name == second.target.name
-        and np.array_equal(first.labels, second.labels)
-    )
+    return same_embryos and np.array_equal(first.labels, second.labels)

@@ -1,10 +1,11 @@
 """A study's tables, as tables.csv and as report.html."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from embryo_dist.config.schema import to_values
@@ -12,16 +13,15 @@ from embryo_dist.config.tune import StudyConfig, Table
 from embryo_dist.evaluation.results import read_scores
 from embryo_dist.evaluation.selection import select
 from embryo_dist.reports import figures as report_figures
+from embryo_dist.reports.gallery import CASES, gallery
 from embryo_dist.reports.inputs import gather_inputs
 from embryo_dist.reports.page import write_page
 from embryo_dist.runs import Run, find_model
 from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.stats.bootstrap import Estimate, tabulate
 from embryo_dist.tables import write_table
-from embryo_dist.targets.multiclass import Multiclass
-from embryo_dist.targets.scores import Scores
 from embryo_dist.tune.pages.figures import curve
-from embryo_dist.tune.pages.formatting import METRICS, shown
+from embryo_dist.tune.pages.formatting import shown
 from embryo_dist.tune.pages.statistics import Resampled, lead
 from embryo_dist.tune.validation import validation_scores
 
@@ -40,27 +40,27 @@ class Row:
         return ", ".join(f"{name} {shown(value)}" for name, value in self.options.items())
 
     @property
-    def scores(self) -> Scores:
-        """Of the first seed."""
-        return next(iter(self.seeds.values())).scores
+    def first(self) -> Resampled:
+        """The first seed."""
+        return next(iter(self.seeds.values()))
 
     @property
     def task(self) -> str:
         hpi = self.run.config().hpi
-        return f"{self.scores.target.name}{'' if hpi is None else f' at {hpi:g} hpi'}"
+        return f"{self.first.task}{'' if hpi is None else f' at {hpi:g} hpi'}"
 
     def summary(self, metric: str) -> dict[str, float]:
         """NaN where the metric is undefined in any seed: a mean of the rest would flatter it."""
-        values = pd.Series([each.draws[metric][0] for each in self.seeds.values()])
+        values = pd.Series([each.draws.get(metric, [np.nan])[0] for each in self.seeds.values()])
         return {
             "mean": values.mean(skipna=False),
             "sd": values.std(skipna=False),
             "se": values.sem(skipna=False),
         }
 
-    def minus(self, other: "Row") -> dict[str, Estimate]:
+    def minus(self, other: "Row", metrics: Iterable[str]) -> dict[str, Estimate]:
         pairs = [(ours, other.seeds[seed]) for seed, ours in self.seeds.items() if seed in other.seeds]
-        return {metric: lead(pairs, metric) for metric in METRICS}
+        return {metric: lead(pairs, metric) for metric in metrics}
 
 
 def write_tables(
@@ -71,13 +71,14 @@ def write_tables(
     for title, table in config.tables.items():
         if not (rows := _rows(config, table, runs, shards)):
             continue
+        titles = {name: title for row in rows for name, title in row.first.titles.items()}
         differences, firsts = [], {row: group[0] for group in _groups(rows) for row in group}
         for row in rows:
             first = firsts[row]
-            leads = {} if first is row else row.minus(first)
+            leads = {} if first is row else row.minus(first, titles)
             if leads:
                 differences.append((f"{row.name} minus {first.name}", tabulate(leads)))
-            for metric in METRICS:
+            for metric in titles:
                 found = leads.get(metric, Estimate(None))
                 low, high = found.interval or (None, None)
                 records.append({
@@ -91,6 +92,7 @@ def write_tables(
                 "title": title,
                 "table": table,
                 "rows": rows,
+                "titles": titles,
                 "tasks": list(dict.fromkeys(row.task for row in rows)),
                 "differences": differences,
                 **_figures(table, rows, shards),
@@ -106,7 +108,6 @@ def write_tables(
         seeds=len(config.repeats),
         folds=len({repeat.get("fold") for repeat in config.repeats}),
         sections=sections,
-        titles={name: Multiclass.titles[name] for name in METRICS},
         left_out=config.left_out,
         failed=failed.to_dict("records"),
         shown=shown,
@@ -126,7 +127,7 @@ def _rows(
         trained["init"] = config.parent(name) or (trained["init"] and Path(trained["init"]).name)
         scores = {
             seed: Resampled(
-                read_scores(run, "test")[0] if table.split == "test" else validation_scores(run, shards)
+                read_scores(run, "test") if table.split == "test" else validation_scores(run, shards)
             )
             for seed, run in seeds.items()
         }
@@ -147,26 +148,25 @@ def _figures(table: Table, rows: list[Row], shards: Shards) -> dict[str, Any]:
     drawn: dict[str, Any] = {"curves": [], "rocs": [], "maps": [], "galleries": []}
     for group in _groups(rows):
         where = "".join(f", {name} {shown(value)}" for name, value in list(group[0].options.items())[:-1])
+        titles = group[0].first.titles
         if "curve" in table.figures:
             series = {
-                Multiclass.titles[metric]: tuple(
+                titles[metric]: tuple(
                     [row.summary(metric)[what] for row in group] for what in ("mean", table.spread)
                 )
-                for metric in ("auc", "accuracy")
+                for metric in (group[0].first.metric, "accuracy")
+                if metric in titles
             }
             values = [row.options[table.by[-1]] for row in group]
             drawn["curves"].append((curve(table.by[-1], values, series), where))  # type: ignore[arg-type]
         if "roc" in table.figures:
-            scores = {row.name: row.scores for row in group}
-            drawn["rocs"].append((report_figures.roc(scores), where))
+            scores = {row.name: row.first.scores for row in group if row.first.scores.target.positive}
+            drawn["rocs"] += [(report_figures.roc(scores), where)] if scores else []
     for row in rows if {"tsne", "gradcam"} & set(table.figures) else ():
-        inputs = gather_inputs(select([find_model(row.run.folder)], shards)[0])
-        if "tsne" in table.figures:
+        inputs = gather_inputs(select([find_model(row.run.folder)], shards))
+        if "tsne" in table.figures and inputs.features is not None:
             drawn["maps"].append((report_figures.tsne(inputs.test[0], inputs.features), row))
         if "gradcam" in table.figures:
-            cases = [
-                report_figures.gallery(inputs.model, shards, inputs.test[0], right=right)
-                for right in (True, False)
-            ]
+            cases = [gallery(inputs, 0, CASES, right=right) for right in (True, False)]
             drawn["galleries"].append((*cases, row))
     return drawn

@@ -1,4 +1,4 @@
-"""Read a clinic's own columns: as groups to report on, or as grades to compare the model with."""
+"""Read a clinic's own columns: as numbers, as groups to report on, or as grades to compare a model with."""
 
 import numpy as np
 import pandas as pd
@@ -6,9 +6,11 @@ import pandas as pd
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
 from embryo_dist.shards.manifest import TRAILING_COLUMNS
-from embryo_dist.targets.grades import merits
-from embryo_dist.targets.scores import IDENTIFIERS
+from embryo_dist.stats.bootstrap import Floats
+from embryo_dist.targets.grades import gardner_part, merits
 
+IDENTIFIERS = ("embryo", "patient", "cycle", "slide")
+BANDS = 8
 MOST_GROUPS = 100
 MOST_UNBANDED = 8
 LEAST_ID = 10_000
@@ -23,14 +25,39 @@ def column(samples: pd.DataFrame, name: str) -> pd.Series:
     return samples[name.strip().lower()]
 
 
+def read_column(samples: pd.DataFrame, name: str, gardner: str | None = None) -> pd.Series:
+    """A model's target or covariate: a column, or a part of the column of Gardner grades."""
+    if gardner in samples:
+        return gardner_part(samples[gardner], name)
+    if name not in samples:
+        raise UserError(f"There is no column {gardner or name}, which the model needs: add it to the labels.")
+    return samples[name]
+
+
+def read_numbers(cells: pd.Series) -> Floats:
+    """NaN for a blank. Any other cell that is not a number is refused."""
+    numbers = _parsed(cells)
+    if len(wrong := cells[numbers.isna() & (cells != "")]):
+        raise UserError(
+            f"Column {cells.name} should hold numbers, and has {wrong.iloc[0]}: correct or blank it."
+        )
+    return np.asarray(numbers)
+
+
+def bands(numbers: Floats) -> Floats:
+    """Each number's quantile, from 0 to `BANDS` - 1. Equal numbers share one, and NaN stays."""
+    ranks = pd.Series(numbers).rank()
+    return np.asarray((ranks - 0.5) * BANDS // ranks.count())
+
+
 def groups(samples: pd.DataFrame, name: str) -> pd.Series:
     """Each sample's group, as an ordered category. A measurement, such as an age, is cut at its quartiles."""
     cells = column(samples, name)
-    numbers = _numbers(cells)
-    if _are_ids(samples, cells, numbers):  # Numbered, as the groups' names go into results.json.
+    numbers = as_numbers(cells)
+    if are_ids(samples, cells, numbers):  # Numbered, as the groups' names go into results.json.
         numbers = pd.Series(cells.where(cells != "").factorize()[0] + 1, cells.index)
         cells = numbers.map("no. {}".format).where(cells != "", "").rename(cells.name)
-    elif numbers is not None and numbers.nunique() > MOST_UNBANDED and not _are_codes(cells):
+    elif numbers is not None and numbers.nunique() > MOST_UNBANDED and not are_codes(cells):
         bands = numbers.groupby(pd.qcut(numbers, 4, labels=False, duplicates="drop"))
         lows, highs = bands.transform("min"), bands.transform("max")
         cells = (lows.map("{:g}".format) + " to " + highs.map("{:g}".format)).where(numbers.notna(), "")
@@ -57,7 +84,7 @@ def grades(samples: pd.DataFrame, wanted: str) -> tuple[pd.Series, str | None]:
         if missing := sorted(set(given) - set(order)):
             raise UserError(f"--against {wanted} leaves out the grade {missing[0]}: list every grade.")
         return given.map(lambda grade: -order.index(grade)).reindex(cells.index), f"best first: {listed}"
-    if (numbers := _numbers(cells)) is not None:
+    if (numbers := as_numbers(cells)) is not None:
         return numbers, None
     if known := merits(set(given), name):
         levels = sorted(set(known.values()))
@@ -70,13 +97,18 @@ def grades(samples: pd.DataFrame, wanted: str) -> tuple[pd.Series, str | None]:
     )
 
 
-def _numbers(cells: pd.Series) -> pd.Series | None:
-    """The cells as numbers, if all but the blanks are."""
+def as_numbers(cells: pd.Series, lenient: bool = False) -> pd.Series | None:
+    """The cells as numbers, if all but the blanks are, or with `lenient` if nearly all are."""
+    numbers = _parsed(cells)
+    return None if numbers[cells != ""].isna().mean() > (0.2 if lenient else 0) else numbers
+
+
+def _parsed(cells: pd.Series) -> pd.Series:
     numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
-    return numbers if np.isfinite(numbers[cells != ""]).all() else None
+    return numbers.where(np.isfinite(numbers))
 
 
-def _are_ids(samples: pd.DataFrame, cells: pd.Series, numbers: pd.Series | None) -> bool:
+def are_ids(samples: pd.DataFrame, cells: pd.Series, numbers: pd.Series | None) -> bool:
     """Whether the column is one of ids: by its name, or as no two patients share one of its words."""
     if cells.name in IDENTIFIERS:
         return True
@@ -85,7 +117,7 @@ def _are_ids(samples: pd.DataFrame, cells: pd.Series, numbers: pd.Series | None)
     return bool((samples["patient"][cells != ""].groupby(cells).nunique() == 1).all())
 
 
-def _are_codes(cells: pd.Series) -> bool:
+def are_codes(cells: pd.Series) -> bool:
     """Whether the numbers only name things, as clinics 1 to 12 or 007 do."""
     named = any(word in str(cells.name) for word in ("clinic", "site", "centre", "center", "incubator"))
     return named or bool(cells.str.match(r"0\d").any())

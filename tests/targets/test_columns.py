@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.columns import grades, groups
+from embryo_dist.targets.columns import grades, groups
 
 
 @pytest.mark.parametrize(
