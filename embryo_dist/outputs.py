@@ -104,7 +104,7 @@ STUDY = Output(
 CROSSVAL = Output(
     "a cross-validation",
     "`crossval`",
-    {"crossval.json": _begins(rb'\{"folds"'), "folds": _any, ".features": _any, **_REPORT},
+    {"crossval.json": _begins(rb'\{"folds"'), "folds": _any, **_REPORT},
     marks=("crossval.json",),
 )
 COMPARISON = Output(

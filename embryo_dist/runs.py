@@ -12,6 +12,7 @@ from embryo_dist.tables import read_table
 
 FOLDS_FILE = "crossval.json"
 """Marks the folder of a cross-validation, and says how many folds it has."""
+FOLDS_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -153,10 +154,23 @@ def find_models(path: Path) -> list[ModelSource]:
     """The model of a run folder or a file, or those of a cross-validation's folds."""
     if not (path / FOLDS_FILE).is_file():
         return [find_model(path)]
-    folds = [fold_folder(path, fold) for fold in range(json.loads((path / FOLDS_FILE).read_text())["folds"])]
+    folds = [fold_folder(path, fold) for fold in range(read_folds(path)["folds"])]
     if not all(Run(fold).model_file.is_file() for fold in folds):
         raise UserError(f"{path} lacks the model of a fold: run its `crossval` command again.")
     return [replace(find_model(fold), crossval=path) for fold in folds]
+
+
+def read_folds(crossval: Path) -> dict[str, Any]:
+    """How many `folds` a cross-validation has, and their W&B `group`."""
+    try:
+        saved = {
+            key: json.loads((crossval / FOLDS_FILE).read_text())[key] for key in ("folds", "format", "group")
+        }
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"{crossval / FOLDS_FILE} is damaged: copy it again.") from None
+    if saved["format"] != FOLDS_FORMAT:
+        raise UserError(f"{crossval} is a cross-validation of format {saved['format']}: upgrade embryo-dist.")
+    return saved
 
 
 def fold_folder(crossval: Path, fold: int) -> Path:

@@ -10,7 +10,8 @@ from embryo_dist.config.training import MOST_FOLDS, TaskOptions
 from embryo_dist.errors import UserError
 from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.splitting import MOST_CLASSES, assign_folds, link_patients
-from embryo_dist.targets.columns import as_numbers, bands, column
+from embryo_dist.targets.columns import IDENTIFIERS, as_numbers, bands, column
+from embryo_dist.terminal import counted
 
 INNER_FOLDS = 5
 OUTSIDE, BLIND, ASIDE = "outside", "blind", "aside"
@@ -38,9 +39,9 @@ def folded(samples: pd.DataFrame, shards: Shards, options: TaskOptions, targets:
     """Each sample's split in the run of `options.fold`. `samples` are those of `shards`, less any OUTSIDE."""
     split, groups = samples["split"].copy(), link_patients(samples)
     split = split.mask((split == "test") & (options.nested and not options.all_patients), BLIND)
-    dealt = split.isin(["train", "val", *["test"] * options.all_patients])
+    dealt = _dealt(shards.samples, options)
     if isinstance(options.folds, str):
-        held = column(samples, options.folds) == fold_names(samples[dealt], options)[options.fold]
+        held = column(samples, options.folds) == fold_names(shards.samples, options)[options.fold]
     elif options.nested:
         held = deal(samples[dealt], groups, targets, options.folds or 0) == options.fold
     else:  # The same for every task, time and cohort, so that no run validates on whom its --init trained on.
@@ -71,19 +72,29 @@ def deal(samples: pd.DataFrame, groups: pd.Series, columns: list[str], folds: in
 
 
 def fold_names(samples: pd.DataFrame, options: TaskOptions) -> list[str]:
-    """Of the folds that these samples are dealt into."""
+    """`samples` are those of the shards, with their own splits."""
     if not isinstance(options.folds, str):
         return [str(number) for number in range(options.folds or 0)]
+    samples = samples[_dealt(samples, options)]
     cells = column(samples, options.folds)
+    if cells.name in IDENTIFIERS:
+        raise UserError(f"Column {cells.name} holds ids, and no fold parts a patient: give --folds a number.")
     if blank := int((cells == "").sum()):
         raise UserError(
             f"Column {cells.name} is blank for {blank} samples, which would be in no fold: fill it in, "
             "or leave them out with --where."
         )
     names = sorted(set(cells))
-    if not 2 <= len(names) <= MOST_FOLDS or options.fold >= len(names):
+    if not 2 <= len(names) <= MOST_FOLDS:
         raise UserError(
-            f"Column {cells.name} has {len(names)} values here: --folds takes 2 to {MOST_FOLDS}, and --fold "
-            "counts them from 0."
+            f"Column {cells.name} has {counted(len(names), 'value')} here, and --folds takes 2 to "
+            f"{MOST_FOLDS}: name another column, or give a number."
         )
+    if options.fold >= len(names):
+        raise UserError(f"Column {cells.name} has {len(names)} values, and --fold counts them from 0.")
     return names
+
+
+def _dealt(samples: pd.DataFrame, options: TaskOptions) -> pd.Series:
+    """Whether each sample is in any fold."""
+    return within(samples, options.where) & ((samples["split"] != "test") | options.all_patients)

@@ -152,5 +152,5 @@ def _check_folds(cohort: pd.DataFrame, targets: Sequence[Target], options: TaskO
         if fewest < int(options.folds or 0):
             raise UserError(
                 f"{'One class of' if by_class else 'Task'} {target.name} has only {fewest} patients, too few "
-                f"for --folds {options.folds}."
+                f"for --folds {options.folds}: use fewer folds, or label more embryos."
             )

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 STOP = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+_requests: list[threading.Event] = []
+"""Those that are open. A signal sets them all, in case it comes too late for the innermost to act."""
 
 
 @contextmanager
@@ -19,11 +21,13 @@ def stop_request() -> Iterator[threading.Event]:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             if "RANK" not in os.environ:  # Not `say`: this may have interrupted it.
                 os.write(2, b"\nsaving before the stop; Ctrl-C again stops at once\n")
-        requested.set()
+        for each in _requests:
+            each.set()
 
     if threading.current_thread() is not threading.main_thread():  # Signals are then someone else's.
         yield requested
         return
+    _requests.append(requested)
     before = {number: signal.signal(number, note) for number in STOP}
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP)  # A rank starts with them held back until now.
     try:
@@ -31,3 +35,4 @@ def stop_request() -> Iterator[threading.Event]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        _requests.remove(requested)

@@ -9,7 +9,6 @@ import numpy as np
 import timm
 
 from embryo_dist.config.embed import EmbedConfig
-from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import to_yaml
 from embryo_dist.config.training import Recipe
 from embryo_dist.distributed.launch import Metrics, count_devices, launch
@@ -34,8 +33,7 @@ class _Plan:
     config: EmbedConfig
     backbone: Backbone
     shards: Shards
-    preprocessing: Preprocessing
-    """That of the encoder's training, to whose channels the shards are converted."""
+    """In the channels of the encoder's training."""
     record: str
     """The text of config.yaml."""
 
@@ -57,19 +55,16 @@ def _plan(config: EmbedConfig) -> _Plan:
     if _is_trained_model(path):
         if config.weights:
             raise UserError(f"{path} has its own weights: leave out --weights, or name a backbone.")
-        recipe, preprocessing = Recipe(init=path), load_card(find_model(path).file).preprocessing
+        recipe, shards = Recipe(init=path), converted(shards, load_card(find_model(path).file).preprocessing)
     else:
-        recipe, preprocessing = (
-            Recipe(backbone=config.model, weights=config.weights),
-            shards.manifest.preprocessing,
-        )
+        recipe = Recipe(backbone=config.model, weights=config.weights)
     try:
-        backbone = plan_backbone(recipe, converted(shards, preprocessing).shape)
+        backbone = plan_backbone(recipe, shards.shape)
     except UserError as error:
         raise UserError(str(error).replace("--backbone", "MODEL")) from None
     if not backbone.pretrained:
         raise UserError(f"{backbone.name} has no published weights: name a run of it, or give --weights.")
-    return _Plan(config, backbone, shards, preprocessing, record)
+    return _Plan(config, backbone, shards, record)
 
 
 def _is_trained_model(path: Path) -> bool:
@@ -88,7 +83,7 @@ def _is_trained_model(path: Path) -> bool:
 
 
 def _embed(plan: _Plan, world: World) -> Iterator[Metrics]:
-    config, shards = plan.config, converted(plan.shards, plan.preprocessing)
+    config, shards = plan.config, plan.shards
     encoder, total = plan.backbone.build().to(world.device), len(shards.samples)
     with ExitStack() as held:
         if world.is_main:

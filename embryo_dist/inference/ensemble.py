@@ -1,6 +1,7 @@
 """Combine models: several of one task into an ensemble, and two tasks into the paper's cascade."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.checks import targets_of
+from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.saved import Card, Model, load_card, load_model
 from embryo_dist.runs import ModelSource
 from embryo_dist.stats.bootstrap import Floats
@@ -19,12 +21,17 @@ from embryo_dist.targets.scores import gardner_name, prefixes, with_gardner
 from embryo_dist.targets.target import Target
 
 
-def open_models(sources: Sequence[ModelSource], device: torch.device) -> list[Model]:
-    """Models that give scores. Those with equal encoders, such as a frozen one's folds, share one."""
+def open_models(
+    sources: Sequence[ModelSource], device: torch.device, encoders: Sequence[Encoder] = ()
+) -> list[Model]:
+    """Models that give scores. Those with equal encoders, such as a frozen one's folds, share one.
+
+    That may be one of `encoders`, which are already built.
+    """
     models: list[Model] = []
     for source in sources:
         targets_of(load_card(source.file))
-        models.append(load_model(source.file, encoders=[model.encoder for model in models]))
+        models.append(load_model(source.file, encoders=[*encoders, *(model.encoder for model in models)]))
     return [model.to(device) for model in models]
 
 
@@ -103,7 +110,10 @@ def combine(cards: list[Card], outputs: list[list[Floats]]) -> pd.DataFrame:
 
 
 def mean_targets(cards: Sequence[Card]) -> list[Target]:
-    return [each[0].with_mean_rule(each) for each in zip(*(card.targets for card in cards), strict=True)]
+    return [
+        replace(each[0].with_mean_rule(each), calibrated=all(target.calibrated for target in each))
+        for each in zip(*(card.targets for card in cards), strict=True)
+    ]
 
 
 def _ensemble(cards: list[Card], outputs: list[list[Floats]]) -> pd.DataFrame:

@@ -110,12 +110,14 @@ def no_limits(model: Model) -> str:
 
 def image_statistics(images: Tensor) -> Tensor:
     """[n, statistics] of images [n, channels, size, size]. A flip or a quarter turn changes none of them."""
-    images = F.interpolate(images, (SIDE, SIDE), mode="bilinear", antialias=True)
+    images = _shrunk(images)
     grey = images.mean(1, keepdim=True)
     sharp = (grey - grey.mean((2, 3), keepdim=True)) / (grey.std((2, 3), keepdim=True) + FLAT)
     found = [(each + FLAT).log() for each in torch.std_mean(images, (2, 3))] + [sharp.flatten(1) @ _rings()]
-    for passes in BLURS:  # Each band of detail: its strength, its skew, and whether it lies in the light.
-        blurred = _blur(passes) @ sharp @ _blur(passes).T
+    for blur in map(
+        _blur, BLURS
+    ):  # Each band of detail: its strength, its skew, and whether it lies in the light.
+        blurred = blur @ sharp @ blur.T
         strength = (sharp - blurred).square().mean((2, 3), keepdim=True).sqrt() + 1e-3
         band = (sharp - blurred) / strength
         found += [each.mean((2, 3)) for each in (strength.log(), band.abs() * band, band.abs() * blurred)]
@@ -123,12 +125,16 @@ def image_statistics(images: Tensor) -> Tensor:
     return torch.cat(found, 1)
 
 
+def _shrunk(images: Tensor) -> Tensor:
+    return F.interpolate(images, (SIDE, SIDE), mode="bilinear", antialias=True)
+
+
 def _read_statistics(read: Reader, rows: Indices) -> Tensor:
     """[rows, 2, statistics]: those of each image, then of its negative."""
     found = []
     for start in range(0, len(rows), AT_ONCE):
-        images = as_images(torch.as_tensor(read(rows[start : start + AT_ONCE])))
-        found.append(torch.stack([image_statistics(images), image_statistics(1 - images)], 1))
+        images = _shrunk(as_images(torch.as_tensor(read(rows[start : start + AT_ONCE]))))
+        found.append(torch.stack(image_statistics(torch.cat([images, 1 - images])).chunk(2), 1))
     return torch.cat(found)
 
 

@@ -7,14 +7,12 @@ of some samples' features, whose checksums show damage. It is never changed, so 
 import fcntl
 import hashlib
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from unittest.mock import patch
 from zipfile import ZipFile
 
 import numpy as np
@@ -86,18 +84,6 @@ def cached_chunks(
                 raise Interrupted("Stopped: the same command carries on from what is in the feature cache.")
             yield cached_features(encoder, shards, chunk, world, symmetric=symmetric, show_progress=False)
             progress.advance(len(chunk))
-
-
-@contextmanager
-def cache_for_now(folder: Path) -> Iterator[None]:
-    """Where the cache is switched off, keep one in `folder` until the block ends."""
-    with ExitStack() as held:
-        if not _limit():
-            held.enter_context(
-                patch.dict(os.environ, {LIMIT_VARIABLE: "1000", "EMBRYO_DIST_CACHE": str(folder)})
-            )
-            held.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield
 
 
 class _Lookup:

@@ -107,24 +107,22 @@ def save_model(model: Model, path: Path) -> None:
 def load_model(path: Path, encoders: Sequence[Encoder] = ()) -> Model:
     """If one of these `encoders` equals the model's, it takes that one."""
     card, (tensors, metadata) = load_card(path), FORMAT.load(path)
-    stored = card.preprocessing
-    for encoder in encoders:
-        alike = (encoder.backbone, encoder.architecture, encoder.size) == (
-            card.backbone,
-            card.architecture,
-            stored.size,
-        )
-        weights = encoder.state_dict(prefix="encoder.").items()
-        if alike and all(torch.equal(tensors[name], tensor) for name, tensor in weights):
-            break
-    else:
-        encoder = Encoder(card.backbone, stored.channels, stored.size, card.architecture)
-    model = Model(card, encoder)
+    stored, known = card.preprocessing, next((each for each in encoders if _holds(each, card, tensors)), None)
+    model = Model(card, known or Encoder(card.backbone, stored.channels, stored.size, card.architecture))
     summary = [name for name in tensors if name.startswith(_SUMMARY)]
     model.summary = {name.removeprefix(_SUMMARY): tensors.pop(name) for name in summary}
     model.format = int(metadata["format"])
     model.load_state_dict(tensors)
     return model
+
+
+def _holds(encoder: Encoder, card: Card, tensors: dict[str, Tensor]) -> bool:
+    """Whether `encoder` is the one that a model file describes."""
+    described = card.backbone, card.architecture, card.preprocessing.size
+    return (encoder.backbone, encoder.architecture, encoder.size) == described and all(
+        torch.equal(tensors[name], tensor.cpu())
+        for name, tensor in encoder.state_dict(prefix="encoder.").items()
+    )
 
 
 def load_card(path: Path) -> Card:

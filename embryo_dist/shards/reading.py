@@ -6,7 +6,7 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 
@@ -35,8 +35,8 @@ class Shards:
     """samples.csv. `hpi` is a float (NaN for one moment), `offset` an integer, the rest text."""
 
     def __reduce__(self) -> tuple[type["Shards"], tuple[object, ...]]:
-        """Ranks are sent the four fields, and none of what is cached."""
-        return Shards, (self.location, self.manifest, self.fingerprint, self.samples)
+        """Ranks are sent the fields, and none of what is cached."""
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))
 
     @property
     def shape(self) -> tuple[int, int, int]:

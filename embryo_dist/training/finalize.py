@@ -52,9 +52,15 @@ def finalize(job: Plan, encoder: Encoder, world: World) -> None:
                 "Stopped after training the encoder, which is saved: the same command carries on."
             )
     if world.is_main:
-        model, calibration = _fit_model(job, encoder, task, features)
-        _save(job, model.to(world.device), calibration)
-        _report(job, model, features)
+        finish(job, encoder, features, world)
+
+
+def finish(job: Plan, encoder: Encoder, features: dict[str, Tensor], world: World) -> None:
+    """On the main rank, from the `features` of each split."""
+    assert job.task
+    model, calibration = _fit_model(job, encoder, job.task, features)
+    _save(job, model.to(world.device), calibration)
+    _report(job, model, features)
 
 
 def report_again(job: Plan) -> None:

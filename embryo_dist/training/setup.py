@@ -54,9 +54,7 @@ def setup(job: Plan, world: World) -> Iterator[Encoder]:
     config = job.config
     with ExitStack() as held:
         if world.is_main:
-            held.enter_context(claimed(RUN, config.out))
-            check_unchanged(job)  # Another job may have had the folder since this one was planned.
-            _record(job)
+            held.enter_context(claimed_run(job))
         world.barrier()  # No rank reads a checkpoint before the folder is ours.
         held.enter_context(capturable_stream(world.device))
         held.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True))
@@ -132,12 +130,17 @@ def load_encoder(encoder: Encoder, weights: Weights) -> None:
         tensor.copy_(weights[name])
 
 
-def _record(job: Plan) -> None:
+@contextmanager
+def claimed_run(job: Plan) -> Iterator[None]:
+    """Hold the run's folder, and record the plan in it."""
     run = Run(job.config.out)
-    write_text(run.fingerprint_file, job.shards.fingerprint + "\n")  # First: it marks the folder as a run.
-    write_table(job.patients, run.patients_file)
-    write_text(run.config_file, to_yaml(job.config))
-    run.metrics_file.touch()
+    with claimed(RUN, run.folder):
+        check_unchanged(job)  # Another job may have had the folder since this one was planned.
+        write_text(run.fingerprint_file, job.shards.fingerprint + "\n")  # First: it marks the folder.
+        write_table(job.patients, run.patients_file)
+        write_text(run.config_file, to_yaml(job.config))
+        run.metrics_file.touch()
+        yield
 
 
 def _announce(job: Plan, world: World) -> None:

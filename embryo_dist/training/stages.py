@@ -1,8 +1,10 @@
 """What each rank does: train the encoder, then fit the readout on its frozen features."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+
+from torch import Tensor
 
 from embryo_dist.distributed.launch import Metrics
 from embryo_dist.distributed.world import World
@@ -10,11 +12,13 @@ from embryo_dist.files import write_text
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.feature_cache import cached_features
 from embryo_dist.runs import Run
+from embryo_dist.shards.manifest import SPLITS
+from embryo_dist.stats.bootstrap import Indices
 from embryo_dist.tables import write_table
-from embryo_dist.training.finalize import finalize
+from embryo_dist.training.finalize import finalize, finish
 from embryo_dist.training.loop import fit
 from embryo_dist.training.plan import Plan
-from embryo_dist.training.setup import load_encoder, make_spec, setup
+from embryo_dist.training.setup import claimed_run, load_encoder, make_spec, setup
 from embryo_dist.training.validation import validate
 
 
@@ -28,6 +32,13 @@ def both_stages(job: Plan, world: World) -> Iterator[Metrics]:
     with setup(job, world) as encoder:
         yield from _train_encoder(job, encoder, world)
         finalize(job, encoder, world)
+
+
+def second_stage(job: Plan, encoder: Encoder, features: Callable[[Indices], Tensor], world: World) -> None:
+    """On the main rank, the whole of a run whose frozen encoder has already given its `features`."""
+    assert job.task
+    with claimed_run(job):
+        finish(job, encoder, {split: features(job.task.rows(split)) for split in SPLITS}, world)
 
 
 def _train_encoder(job: Plan, encoder: Encoder, world: World) -> Iterator[Metrics]:
