@@ -16,6 +16,8 @@ import pandas as pd
 
 from embryo_dist import BuildConfig, build_shards
 
+os.environ["EMBRYO_DIST_FEATURE_CACHE_GIB"] = "0"  # A repeated job would be spared its scoring.
+
 HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"  # Our training code sets it, and the stock stack must not inherit it.
 PAPER = {"train": 2306, "val": 256, "test": 452}
 

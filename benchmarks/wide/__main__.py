@@ -2,11 +2,13 @@
 
 import argparse
 import importlib
+import os
 import tempfile
 from pathlib import Path
 
 PARTS = ("start", "shards", "training", "evaluation", "sweeps")
 
+os.environ["EMBRYO_DIST_FEATURE_CACHE_GIB"] = "0"  # A repeated job would be spared its scoring.
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
 print("| Job | Command, s | Function, s | Beside | s | Function ÷ that |\n|---|--:|--:|---|--:|--:|")
