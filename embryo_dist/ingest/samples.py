@@ -32,6 +32,5 @@ def read_samples(source: SourceOptions, preprocessing: Preprocessing) -> Iterato
         for result in cut(cutter, chosen, source.threads(), hashes=False):
             if result is not None:
                 owner = getattr(result, "slide", "") or result.embryo
-                yield replace(
-                    result, patient=patients[owner], cycle=cycles.get(owner, ""), labels=rows[owner]
-                )
+                result = replace(result, patient=patients[owner], cycle=cycles.get(owner, ""))
+                yield replace(result, labels=rows[owner]) if isinstance(result, Sample) else result

@@ -31,7 +31,7 @@ def test_ranking_equals_a_count_of_pairs(seed):
 def test_cycles_without_a_choice_give_a_reason():
     found = ranking(binary([1, 1, 0], [0.2, 0.9, 0.4], list("aab")))
     assert (found["concordance"], found["cycles"], found["by"]) == (None, 0, "patient")
-    assert "no cycle has both" in found["reasons"]["concordance"]
+    assert "no cycle has embryos with different" in found["reasons"]["concordance"]
 
 
 def test_kendalls_w_equals_friedmans_statistic_scaled():

@@ -6,7 +6,6 @@ import torch
 
 from embryo_dist import EmbedConfig, UserError, embed, load_model, train
 from embryo_dist.cli import main
-from embryo_dist.inference import embed as embedding
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.tables import read_table
@@ -28,7 +27,7 @@ def run(grey, tmp_path_factory):
 
 
 def test_features_and_samples_are_row_for_row(run, grey, tmp_path, monkeypatch):
-    monkeypatch.setattr(embedding, "MOST_ROWS_IN_A_CHUNK", 4)
+    monkeypatch.setattr("embryo_dist.models.feature_cache.MOST_ROWS_IN_A_CHUNK", 4)
     assert main(["embed", str(run), "--data", str(grey), "--out", str(tmp_path)]) == 0
     shards, found = open_shards(grey), np.load(tmp_path / "features.npy")
     torch.testing.assert_close(

@@ -84,7 +84,7 @@ def test_the_roc_is_scikit_learns_at_fixed_rates(tmp_path):
     table.to_csv(run.predictions_file)
     lone = {"score": 0.123, "observed": 1.0, "embryos": 1}
     test = {"counts": {"no": 1, "<b>yes": 1}, "confusion": [[1, 0], [0, 1]], "reliability": [lone]}
-    run.results_file.write_text(json.dumps({"test": test}))
+    run.results_file.write_text(json.dumps({"test": test, "positive": "<b>yes"}))
     false, true, _ = sklearn.metrics.roc_curve(positive, score, drop_intermediate=False)
     figures = final_metrics(run)
     assert figures["points"] == [
@@ -127,7 +127,7 @@ def test_every_panel_names_keys_that_are_logged(trained, tmp_path):
             keys += [column["accessor"] for column in panel.get("columns", ())]
             assert keys
             named.update(keys)
-    assert named - logged == {"gpu_memory_gib"}  # These ranks ran on CPUs.
+    assert named - logged == {"gpu_memory_gib", "val_score"}  # These ranks ran on CPUs, with two classes.
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ def test_a_run_that_collapses_at_once_has_no_model(blob_shards, tmp_path):
 
 def test_a_run_that_collapses_later_keeps_its_sound_epoch(blob_shards, tmp_path, monkeypatch, capsys):
     train(tiny(blob_shards, tmp_path / "one", epochs=1))
-    monkeypatch.setattr(MetricsLogger, "collapsed", property(lambda logger: logger._standing.step > 6))
+    monkeypatch.setattr(MetricsLogger, "collapsed", property(lambda logger: logger._state.step > 6))
     train(tiny(blob_shards, tmp_path / "many", epochs=9, patience=2))
     assert capsys.readouterr().out.count("not kept: the outputs have collapsed") == 2
     one, many = (load_model(Run(tmp_path / name).model_file).state_dict() for name in ("one", "many"))

@@ -147,7 +147,7 @@ def test_a_study_says_what_it_cannot_check_and_keeps_its_positive_class(tmp_path
     tables = {"Only": {"by": ["init"], "runs": ["only"], "split": "test"}}
     options = PLAN | {"unfreeze": 0, "runs": {"only": {"init": str(model)}}, "tables": tables}
     with monkeypatch.context() as released:
-        released.setattr("embryo_dist.data.task.best_class", lambda names, _: names[-1])
+        released.setattr("embryo_dist.targets.choosing.best_class", lambda names, _: names[-1])
         study(StudyConfig(**options | {"seeds": 1}, data=shards, out=tmp_path / "out"))
     study(StudyConfig(**options | {"seeds": 2}, data=shards, out=tmp_path / "out"))
     assert [Run(run).results()["positive"] for run in tmp_path.glob("out/runs/only/*")] == ["c", "c"]
