@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from embryo_dist.config.tune import TRAIN_OPTIONS, RunsConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import is_locked
 from embryo_dist.outputs import DETECTOR
-from embryo_dist.runs import Run, validation_score
+from embryo_dist.runs import FOLDS_FILE, Run, fold_folder, read_folds, validation_score
 from embryo_dist.tables import read_table
 from embryo_dist.terminal import say
 from embryo_dist.tune.pages.formatting import shown
@@ -65,9 +66,8 @@ def _find(root: Path) -> Iterator[tuple[Run, Row]]:
 
 
 def _is_run(run: Run) -> bool:
-    if run.fingerprint_file.exists() or (run.metrics_file.exists() and not DETECTOR.is_in(run.folder)):
-        return True
-    return run.results_file.is_file() and b'"out_of_fold"' in run.results_file.read_bytes()
+    marked = run.fingerprint_file.exists() or (run.folder / FOLDS_FILE).exists()
+    return marked or (run.metrics_file.exists() and not DETECTOR.is_in(run.folder))
 
 
 def _verdicts(folder: Path) -> dict[Path, Row]:
@@ -99,9 +99,14 @@ def _read(run: Run, verdict: Row) -> tuple[Row, Row]:
         except _DAMAGE:
             notes.append(f"{file.name} is damaged")
 
-    with reading(run.config_file, expected=run.fingerprint_file.exists() and not running):
-        given = read_yaml(run.config_file)
+    folds: list[Run] = []
+    with reading(run.folder / FOLDS_FILE):
+        folds = [Run(fold_folder(run.folder, fold)) for fold in range(read_folds(run.folder)["folds"])]
+    config_file = (folds[0] if folds else run).config_file
+    with reading(config_file, expected=run.fingerprint_file.exists() and not running):
+        given = read_yaml(config_file)
         options = to_values(TrainConfig(**{name: given[name] for name in TRAIN_OPTIONS if name in given}))
+        options |= {"fold": None} if folds else {}
     with reading(run.metrics_file):
         for metrics in run.metrics():
             step = int(metrics["step"])
@@ -117,7 +122,9 @@ def _read(run: Run, verdict: Row) -> tuple[Row, Row]:
         with reading(run.results_file):
             row |= _scores(run.results())
             state = "done"
-    state = "running" if running else state or f"stopped at step {step}"
+    done = sum(fold.results_file.exists() for fold in folds)
+    stopped = f"stopped after {done} of {len(folds)} folds" if folds else f"stopped at step {step}"
+    state = "running" if running else state or stopped
     if state == "failed":
         notes.append(verdict["note"])
     return row | {"state": state, "note": "; ".join(notes)}, options
@@ -126,13 +133,13 @@ def _read(run: Run, verdict: Row) -> tuple[Row, Row]:
 def _scores(results: dict[str, Any]) -> Row:
     """Such as `test_auc`, or with several tasks `quality_test_concordance`."""
     tasks = {"": results} | {f"{task}_": own for task, own in results.get("tasks", {}).items()}
-    return {
-        f"{prefix}{split}_{metric}": float(own[split][metric])
-        for prefix, own in tasks.items()
-        for split in ("test", "out_of_fold")
-        for metric in ("auc", "concordance")
-        if (own.get(split) or {}).get(metric) is not None
-    }
+    scores = {}
+    for (prefix, own), split in product(tasks.items(), ("test", "out_of_fold")):
+        metrics = own.get(split) or {}
+        first = "concordance" if "concordance" in metrics else "auc"  # Grades have both.
+        if metrics.get(first) is not None:
+            scores[f"{prefix}{split}_{first}"] = float(metrics[first])
+    return scores
 
 
 def _as_text(table: pd.DataFrame, scores: list[str]) -> str:

@@ -79,12 +79,13 @@ def test_sweeps_and_studies_say_how_their_runs_ended(tmp_path):
 
 def test_every_kind_of_score_is_shown(tmp_path):
     several = trial(tmp_path / "several")
-    tasks = {"viability": {"test": {"auc": 0.7}}, "quality": {"test": {"auc": None, "concordance": 0.6}}}
+    tasks = {"viability": {"test": {"auc": 0.7}}, "quality": {"test": {"auc": 0.8, "concordance": 0.6}}}
     several.results_file.write_text(json.dumps({"tasks": tasks}))
     with several.metrics_file.open("a") as file:
         file.write('{"step": 3, "val_score": 0.9, "val_auc": 0.1, "kept": true}\n')
         file.write('{"step": 4, "val_score": 0.2, "kept": false}\n')
     (tmp_path / "folds").mkdir()
+    (tmp_path / "folds/crossval.json").write_text('{"folds": 2, "format": 1, "group": "g"}')
     (tmp_path / "folds/results.json").write_text('{"out_of_fold": {"auc": 0.65}}')
     (tmp_path / "evaluation").mkdir()
     (tmp_path / "evaluation/results.json").write_text('{"task": "viability", "test": {"auc": 0.5}}')

@@ -18,6 +18,8 @@ from embryo_dist.errors import UserError
 MOST_TRIALS = 2000
 TRAIN_OPTIONS = tuple(field.name for field in dataclasses.fields(TrainConfig))
 RECIPE = tuple(field.name for field in dataclasses.fields(Recipe))
+READOUT_OPTIONS = ("covariates", "sensitivity")
+"""They change the final readout, and not the probe that validates."""
 
 
 @record
@@ -155,6 +157,11 @@ class SweepConfig(Search, ManyRuns):
 
     def _check(self) -> None:
         super()._check()
+        for name in set(READOUT_OPTIONS) & set(self.axes):
+            raise UserError(
+                f"A trial's score is of the images alone, so {name} cannot be searched: compare its values "
+                "with `crossval`, or in a study's table with `split: test`."
+            )
         ranges = any(isinstance(axis, Range) for axis in self.axes.values())
         if self.search == "grid" and (ranges or self.size > MOST_TRIALS):
             raise UserError(
@@ -266,6 +273,10 @@ class StudyConfig(ManyRuns):
             for kind, names, known in ("run", table.runs, self.runs), ("option", table.by, TRAIN_OPTIONS):
                 for name in set(names) - set(known):
                     raise UserError(f"{title} names the unknown {kind} {name}: {nearest(name, known)}")
+            for name in set(READOUT_OPTIONS) & set(table.by) if table.split == "val" else ():
+                raise UserError(
+                    f"{title} goes by {name}, which has no part in validation scores: give it `split: test`."
+                )
 
     def parent(self, run: str) -> str | None:
         """The run of this study whose encoder `run` starts from."""

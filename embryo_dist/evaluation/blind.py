@@ -95,8 +95,8 @@ def find_overlap(record: pd.DataFrame, shards: Shards, splits: Sequence[str], un
     return Overlap(patients.map(earliest).fillna(TEST).to_numpy(np.int64), by_id, tuple(notes))
 
 
-def blind(task: Task, overlap: Overlap, split: str) -> tuple[Task, tuple[str, ...]]:
-    """`leave_out_seen`, once it is sure who was seen, and most of the split is left."""
+def blind(task: Task, overlap: Overlap, split: str, fold: bool = False) -> tuple[Task, tuple[str, ...]]:
+    """`leave_out_seen`, once it is sure who was seen, and most of the split (or `fold`) is left."""
     rows, serves = task.rows(split), _needed(split)
     patients = task.shards.samples["patient"].iloc[rows]
     proven, named = overlap.proven[rows] < serves, overlap.by_id[rows] < serves
@@ -104,6 +104,8 @@ def blind(task: Task, overlap: Overlap, split: str) -> tuple[Task, tuple[str, ..
         fix = "build the shards with --extend on the ones it trained on"
         if split == "val":
             fix = "use its --folds and --fold, on its shards or on ones built with --extend"
+        if fold:
+            fix = "every patient is tested in some fold, so start from a model of other patients"
         if (named & ~proven).any():
             fix += ", or pass --unrelated-ids if these are other people whose ids merely coincide"
         raise UserError(

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from embryo_dist.config.evaluation import ReportOptions
+from embryo_dist.evaluation.folds import within_folds
 from embryo_dist.evaluation.metrics import baseline, differences, estimates, measure
 from embryo_dist.evaluation.ranking import NO_CHOICE, choice_draws, choices, ranking
 from embryo_dist.evaluation.selection import Selection
@@ -83,6 +84,7 @@ def assess(scored: Scores, everyone: pd.DataFrame, options: ReportOptions) -> di
         "ablations": ablations(scores) if scores.ablations else None,
         "transfers": assess_transfers(scored, target) if isinstance(target, Transfer) else None,
         "folds": by_group(scores, scores.samples["fold_"]) if "fold_" in scores.samples else None,
+        "within_folds": within_folds(scores) if "fold_" in scores.samples else None,
     }
 
 

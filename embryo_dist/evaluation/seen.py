@@ -32,8 +32,11 @@ def read_record(model: Path, shards: Shards) -> pd.DataFrame:
     """What a run or a model file has seen, ready to be compared with `shards`."""
     source = find_model(model)
     if not (run := source.run) or not (run.patients_file.exists() or run.images_file.exists()):
-        at_home = load_card(source.file).trained_on == training_digest(shards)
-        known = record_of(shards.samples if at_home else shards.samples[:0], shards)
+        trained = {
+            training_digest(shards, all_patients=True): shards.samples.assign(split="train"),
+            training_digest(shards): shards.samples,
+        }
+        known = record_of(trained.get(load_card(source.file).trained_on or "", shards.samples[:0]), shards)
         return pd.concat([known, _record(pd.DataFrame({"split": [UNKNOWN]}))], ignore_index=True)
     record = read_table(run.images_file) if run.images_file.exists() else _recovered(run, shards, ())
     if run.patients_file.exists():
@@ -47,9 +50,9 @@ def patient_list(record: pd.DataFrame) -> pd.DataFrame:
     return record.loc[record["split"].isin(["train", "val"]), ["patient", "split"]].drop_duplicates()
 
 
-def training_digest(shards: Shards) -> str:
+def training_digest(shards: Shards, all_patients: bool = False) -> str:
     """All that a model file keeps of its shards."""
-    tars = [shard.sha256 for shard in shards.manifest.shards if shard.split == "train"]
+    tars = [shard.sha256 for shard in shards.manifest.shards if all_patients or shard.split == "train"]
     return hashlib.sha256("".join(tars).encode()).hexdigest()
 
 

@@ -71,7 +71,9 @@ def select(
                     choose_task(shards, trained, trained.unfreeze == 0).shards.samples["split"]
                 )
             task = task.where(where or trained.where)
-            if not source.crossval:
+            if source.crossval:
+                notes += overlap.notes
+            else:
                 task, left_out = leave_out_seen(task, overlap, "val")
                 notes += (*home.provenance()["notes"], *left_out)
         else:

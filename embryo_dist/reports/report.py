@@ -141,6 +141,8 @@ def _about_outliers(inputs: ReportInputs) -> str:
 
 def _announce(target: Target, block: Results, test: Results, heading: str, manifest: Manifest) -> None:
     say_metrics(test, target.headline, heading, manifest)
+    if within := test["within_folds"]:
+        say_metrics(within, {"mean": "AUC" if target.positive else "Concordance"}, "Within folds", manifest)
     if (transfers := test["transfers"]) and transfers["discarded"]["embryos"]:
         say_metrics(transfers["transferred"], target.headline, "Transferred alone", manifest)
     if wholes := test["aggregate"]:

@@ -67,7 +67,7 @@ class Plan:
             hpi=self.config.hpi,
             targets=self.task.targets if self.task else (),
             covariates=self.task.covariates if self.task else (),
-            trained_on=training_digest(self.shards),
+            trained_on=training_digest(self.shards, self.config.all_patients),
         )
 
 
@@ -152,8 +152,8 @@ def _blinded(
     notes: tuple[str, ...] = ()
     if task and records:
         overlap = find_overlap(records[0], shards, ("val", "test"), config.unrelated_ids)
-        task, of_test = blind(task, overlap, "test")
-        task, of_val = blind(task, overlap, "val")
+        task, of_test = blind(task, overlap, "test", config.nested)
+        task, of_val = blind(task, overlap, "val", config.nested)
         notes = overlap.notes + of_val + of_test
     used = np.r_[rows, task.rows("val"), task.rows("test")] if task else rows
     return task, pd.concat([record_of(shards.samples.iloc[used], shards), *records], ignore_index=True), notes

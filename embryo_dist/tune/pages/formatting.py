@@ -7,6 +7,8 @@ METRICS = ("accuracy", "precision", "sensitivity", "specificity", "f1", "auc")
 
 
 def shown(value: Any) -> str:
-    if value is None:
+    if value is None or value in ([], ()):
         return "none"
+    if isinstance(value, list | tuple):
+        return " ".join(map(shown, value))
     return f"{value:.4g}" if isinstance(value, float) else str(value)
