@@ -28,6 +28,11 @@ def record_of(samples: pd.DataFrame, shards: Shards) -> pd.DataFrame:
     return _record(samples[["patient", "split"]].drop_duplicates().assign(shards=_name(shards)))
 
 
+def unknown_record() -> pd.DataFrame:
+    """That of weights which may have seen anyone."""
+    return _record(pd.DataFrame({"split": [UNKNOWN]}))
+
+
 def read_record(model: Path, shards: Shards) -> pd.DataFrame:
     """What a run or a model file has seen, ready to be compared with `shards`."""
     source = find_model(model)
@@ -37,7 +42,7 @@ def read_record(model: Path, shards: Shards) -> pd.DataFrame:
             training_digest(shards): shards.samples,
         }
         known = record_of(trained.get(load_card(source.file).trained_on or "", shards.samples[:0]), shards)
-        return pd.concat([known, _record(pd.DataFrame({"split": [UNKNOWN]}))], ignore_index=True)
+        return pd.concat([known, unknown_record()], ignore_index=True)
     record = read_table(run.images_file) if run.images_file.exists() else _recovered(run, shards, ())
     if run.patients_file.exists():
         listed = read_table(run.patients_file).merge(patient_list(record), how="left", indicator=True)

@@ -1,7 +1,7 @@
 """`embed`: an encoder's features of every sample of some shards."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -76,9 +76,7 @@ def _is_trained_model(path: Path) -> bool:
             or (path / FOLDS_FILE).exists()
         )
     if path.is_file() and timm.is_model(path.stem):
-        with suppress(UserError):
-            return bool(FORMAT.metadata(path))
-        return False
+        return FORMAT.is_of(path)
     return path.is_file() and path.suffix == ".safetensors"
 
 

@@ -13,14 +13,10 @@ from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.networks import cbr, timm_models, transformers_models
-from embryo_dist.models.saved import load_model
-from embryo_dist.models.tensor_files import TensorFormat
+from embryo_dist.models.saved import BARE_ENCODER, load_model
 from embryo_dist.outputs import ENCODER, check_output
 from embryo_dist.runs import find_model
 from embryo_dist.terminal import say
-
-# transformers wants the key `format` for itself.
-FORMAT = TensorFormat("encoder", 1, marker="encoder", maker="`export --encoder`", version_key="encoder")
 
 Files = dict[str, dict[str, Any]]
 """JSON files by name."""
@@ -42,7 +38,7 @@ def export_encoder(run: Path, out: Path) -> Path:
             _for_timm(encoder),
             f"timm.create_model({f'local-dir:{out}'!r}, pretrained=True)",
         )
-    FORMAT.save(out / "model.safetensors", tensors, format="pt")
+    BARE_ENCODER.save(out / "model.safetensors", tensors, format="pt")
     for name, values in files.items():
         write_text(out / name, json.dumps({"embryo-dist": __version__} | values, indent=2) + "\n")
     say(f"Wrote the encoder. Load it with {call}.")

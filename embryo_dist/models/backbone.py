@@ -10,7 +10,7 @@ from embryo_dist.models.dry_run import dry_run
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.networks.architecture import Architecture
 from embryo_dist.models.networks.sources import DEFAULT, find_source
-from embryo_dist.models.saved import load_card, load_model
+from embryo_dist.models.saved import BARE_ENCODER, FORMAT, load_card, load_model
 from embryo_dist.runs import find_model
 
 
@@ -31,6 +31,8 @@ class Backbone:
     """The model file whose encoder it starts from."""
     notes: tuple[str, ...] = ()
     """What was assumed, or left out of the weights."""
+    unrecorded: bool = False
+    """Whether its weights may have seen patients, of whom there is no record."""
 
     @property
     def pretrained(self) -> bool:
@@ -55,6 +57,10 @@ def plan_backbone(recipe: Recipe, shape: tuple[int, int, int]) -> Backbone:
         raise UserError("--weights and --no-pretrained ask for different weights: leave out one of them.")
     if recipe.weights and not recipe.weights.is_file():
         raise UserError(f"There is no file {recipe.weights}: give --weights the file of a state dict.")
+    if recipe.weights and FORMAT.is_of(recipe.weights):
+        raise UserError(
+            f"{recipe.weights} is a model of embryo-dist: give it as --init, which checks whom it saw."
+        )
     source = find_source(recipe.backbone or DEFAULT)
     name, architecture, notes = source.name, source.architecture, source.notes
     unused = dry_run(name, channels, size, recipe.unfreeze, architecture)  # Before any weights are fetched.
@@ -62,7 +68,9 @@ def plan_backbone(recipe: Recipe, shape: tuple[int, int, int]) -> Backbone:
     if weights and (recipe.weights or source.path or architecture):  # timm's own are known to fit.
         left_out = _try_weights(name, channels, size, architecture, weights, weights.stat().st_mtime_ns)
         notes += (f"leaving out {', '.join(left_out)}",) if left_out else ()
-    return Backbone(name, architecture, source.path or name, channels, size, unused, weights, notes=notes)
+    unrecorded = bool(recipe.weights or (weights and BARE_ENCODER.is_of(weights)))
+    option = source.path or name
+    return Backbone(name, architecture, option, channels, size, unused, weights, None, notes, unrecorded)
 
 
 @cache  # A sweep plans many runs.

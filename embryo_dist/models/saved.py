@@ -23,6 +23,8 @@ from embryo_dist.targets.scores import ABLATIONS, Scores
 from embryo_dist.targets.target import Target, read_target
 
 FORMAT = TensorFormat("model", version=3, marker="card", maker="`train`")
+# transformers wants the key `format` for itself.
+BARE_ENCODER = TensorFormat("encoder", 1, marker="encoder", maker="`export --encoder`", version_key="encoder")
 _SUMMARY = "summary."
 
 

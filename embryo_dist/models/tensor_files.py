@@ -1,6 +1,7 @@
 """Safetensors files that say what they hold, and in which version of its format."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +50,11 @@ class TensorFormat:
         if (version := metadata[self.version_key]) not in map(str, range(1, self.version + 1)):
             raise UserError(f"{path} is a {self.noun} of format {version}: upgrade embryo-dist to open it.")
         return metadata
+
+    def is_of(self, path: Path) -> bool:
+        with suppress(UserError):
+            return bool(self.metadata(path))
+        return False
 
     def load(self, path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         """The tensors and the metadata. The tensors are copies, so the file may be deleted or replaced."""

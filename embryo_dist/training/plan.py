@@ -15,7 +15,7 @@ from embryo_dist.distributed.launch import count_ranks
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import blind, find_overlap
 from embryo_dist.evaluation.checks import check_report_options
-from embryo_dist.evaluation.seen import patient_list, read_record, record_of, training_digest
+from embryo_dist.evaluation.seen import patient_list, read_record, record_of, training_digest, unknown_record
 from embryo_dist.methods.method import Method, find_method
 from embryo_dist.models.backbone import Backbone, plan_backbone
 from embryo_dist.models.saved import Card
@@ -90,7 +90,7 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     config = dataclasses.replace(config, backbone=backbone.option)
     if task:
         config = _with_task(config, task)
-    task, record, notes = _blinded(config, shards, task, rows)
+    task, record, notes = _blinded(config, shards, task, rows, backbone)
     job = Plan(config, shards, task, rows, backbone, record, notes, *resolved)
     check_unchanged(job)
     return job
@@ -145,10 +145,10 @@ def _check_options(config: TrainConfig, shards: Shards) -> None:
 
 
 def _blinded(
-    config: TrainConfig, shards: Shards, task: Task | None, rows: Indices
+    config: TrainConfig, shards: Shards, task: Task | None, rows: Indices, backbone: Backbone
 ) -> tuple[Task | None, pd.DataFrame, tuple[str, ...]]:
     """The task without those whom the ancestor has seen, the run's record, and its notes."""
-    records = [read_record(config.init, shards)] if config.init else []
+    records = [read_record(config.init, shards)] if config.init else [unknown_record()] * backbone.unrecorded
     notes: tuple[str, ...] = ()
     if task and records:
         overlap = find_overlap(records[0], shards, ("val", "test"), config.unrelated_ids)

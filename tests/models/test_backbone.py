@@ -14,10 +14,11 @@ import timm
 import torch
 import transformers
 
-from embryo_dist import UserError, train
+from embryo_dist import ExportConfig, UserError, export, train
 from embryo_dist.cli import main
 from embryo_dist.comparison.measure import activations
 from embryo_dist.config.training import Recipe
+from embryo_dist.evaluation.blind import UNCHECKED
 from embryo_dist.models.backbone import plan_backbone
 from embryo_dist.models.encoder import Encoder
 from embryo_dist.models.networks import transformers_models
@@ -245,3 +246,22 @@ def test_every_command_takes_a_transformers_model(family, blob_shards, tmp_path,
     [picture] = (cv2.imread(str(file)) for file in Path("maps").glob("*.png"))
     assert not np.array_equal(picture[:, :32], picture[:, -32:])
     assert len(set(read_table(Path("compared/svcca.csv"))["layer"])) == 2
+
+
+def test_weights_with_no_record_do_not_pass_for_new_to_the_test(blob_shards, tmp_path):
+    def frozen(name, **options):
+        return tiny(blob_shards, tmp_path / name, **{"backbone": "test_resnet", "unfreeze": 0} | options)
+
+    assert train(frozen("first", pretrained=False))["notes"] == []
+    with pytest.raises(UserError, match="give it as --init"):
+        train(frozen("refused", weights=tmp_path / "first" / "model.safetensors"))
+    torch.save(
+        load_model(tmp_path / "first" / "model.safetensors").encoder.state_dict(), tmp_path / "encoder.pt"
+    )
+    exported = export(ExportConfig(run=tmp_path / "first", encoder=True, out=tmp_path / "exported"))
+    for config in (
+        frozen("weights", weights=tmp_path / "encoder.pt"),
+        frozen("folder", backbone=str(exported)),
+    ):
+        assert train(config)["notes"] == [UNCHECKED]
+        assert "all new" not in (config.out / "report.html").read_text()
