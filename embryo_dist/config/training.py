@@ -38,7 +38,7 @@ class TaskOptions:
     order: Words = ()
     """TASK=BEST,...,WORST for each task whose grades are ordered. Letter grades need none."""
     numeric: Words = ()
-    """The tasks that are numbers to estimate."""
+    """The tasks that are numbers to estimate, and any covariates whose numbers look like codes or ids."""
     positive: Annotated[str | None, BeforeValidator(_word)] = None
     """The class whose probability is the score. The classes then count as having no order.
     Default: the best, if its spelling shows it (viable, good, KID+)."""
@@ -76,6 +76,10 @@ class TaskOptions:
     @property
     def numbers(self) -> list[str]:
         return [name.lower() for name in self.numeric]
+
+    @property
+    def numeric_tasks(self) -> list[str]:
+        return [name for name in self.numbers if name not in map(str.lower, self.covariates)]
 
     def __post_init__(self) -> None:
         check_conditions(self.where)

@@ -1,7 +1,7 @@
 """One question asked of the shards: some targets and covariates, at one time, in one cohort."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -16,10 +16,11 @@ from embryo_dist.shards.reading import Shards
 from embryo_dist.shards.splitting import link_patients
 from embryo_dist.stats.bootstrap import Indices
 from embryo_dist.targets.choosing import choose_targets
-from embryo_dist.targets.columns import read_column
+from embryo_dist.targets.columns import IDENTIFIERS, UNKNOWN, read_column, without_unknown
 from embryo_dist.targets.covariates import Covariate, choose_covariate
-from embryo_dist.targets.grades import GARDNER_PARTS, is_gardner
+from embryo_dist.targets.grades import GARDNER_PARTS, gardner_part, is_gardner
 from embryo_dist.targets.target import Target
+from embryo_dist.terminal import counted
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,10 @@ class Task:
     targets: tuple[Target, ...]
     hpi: float | None
     covariates: tuple[Covariate, ...] = ()
+    written: dict[str, pd.Series] = field(default_factory=dict)
+    """The targets' columns as the label table has them."""
+    notes: tuple[str, ...] = ()
+    """How the columns were read, and what could not be."""
 
     @classmethod
     def of(
@@ -39,9 +44,15 @@ class Task:
         covariates: Sequence[Covariate] = (),
     ) -> Self:
         columns = {each.name: read_column(shards.samples, each.name, each.gardner) for each in covariates}
-        columns |= {target.name: target.cells(shards) for target in targets}
+        written = {each.name: read_column(shards.samples, each.name, each.gardner) for each in targets}
+        embryos = shards.samples.drop_duplicates("embryo")
+        parted = {each.gardner for each in targets} | {each.gardner for each in covariates}
+        notes = [note for name in embryos if name in parted for note in _unparted(embryos, str(name))]
+        for target in targets:
+            columns[target.name], how = target.read(shards)
+            notes += [*_unknown(embryos, target), *how]
         shards = replace(shards, samples=shards.samples.assign(**columns))
-        return cls(shards, tuple(targets), hpi, tuple(covariates))
+        return cls(shards, tuple(targets), hpi, tuple(covariates), written, tuple(notes))
 
     def rows(self, split: str) -> Indices:
         """The rows of `shards.samples` in `split`, or in `all` three, that have this time and any label."""
@@ -63,7 +74,7 @@ class Task:
         return replace(self, shards=replace(self.shards, samples=self.shards.samples.assign(split=split)))
 
     def where(self, conditions: Sequence[str]) -> Self:
-        samples = self.shards.samples
+        samples = self.shards.samples.assign(**self.written)
         return self.with_split(samples["split"].where(within(samples, conditions), OUTSIDE))
 
 
@@ -73,17 +84,19 @@ def choose_task(shards: Shards, options: TaskOptions, frozen: bool = False) -> T
     In a cross-validation, a `frozen` encoder needs no validation split.
     """
     hpi, named = choose_time(shards, options.hpi), choose_columns(shards, options)
-    whole = (*options.orders, *options.numbers, *(named if options.positive and len(named) == 1 else ()))
-    columns = _parted(shards, named, whole)
+    # --positive takes a lone column as it is: each of its values is a class.
+    as_written = bool(options.positive and len(named) == 1 and not options.transfer)
+    columns = _parted(shards, named, named if as_written else [*options.orders, *options.numbers])
     inputs = _parted(shards, [_known(shards, name) for name in options.covariates], ())
-    if both := sorted(columns.keys() & inputs.keys() | {*named} & {*map(str.lower, options.covariates)}):
-        raise UserError(f"Column {both[0]} is to be predicted, so it cannot be among the --covariates too.")
+    _check_inputs(shards, columns, inputs, options)
 
     samples = shards.samples
     samples = samples.assign(
         **{name: read_column(samples, name, part) for name, part in (columns | inputs).items()}
     )
     samples["split"] = samples["split"].where(within(samples, options.where), OUTSIDE)
+    if not as_written:
+        samples = samples.assign(**{name: without_unknown(samples[name]) for name in columns})
     if options.folds:
         samples["split"] = folded(samples, shards, options, list(columns))
     if options.nested and not frozen:
@@ -95,7 +108,10 @@ def choose_task(shards: Shards, options: TaskOptions, frozen: bool = False) -> T
         _check_folds(cohort, targets, options)
     labelled = train[(train[list(columns)] != "").any(axis=1)]
     known = cohort[cohort["split"] != (BLIND if options.nested else "test")]
-    covariates = [choose_covariate(name, part, known, labelled) for name, part in inputs.items()]
+    covariates = [
+        choose_covariate(name, part, known, labelled, name in options.numbers)
+        for name, part in inputs.items()
+    ]
     return Task.of(shards, targets, hpi, covariates).with_split(samples["split"])
 
 
@@ -115,7 +131,7 @@ def choose_columns(shards: Shards, options: TaskOptions) -> list[str]:
     columns = list(shards.manifest.labels)
     if not columns:
         raise UserError("These shards have no labels: build them with --labels, or use --method simclr.")
-    if named := options.tasks or (*options.orders, *options.numbers):
+    if named := options.tasks or (*options.orders, *options.numeric_tasks):
         return [_known(shards, name) for name in named]
     if len(columns) > 1 and "viability" not in columns:
         raise UserError(f"Say which column to learn with --task: choose from {', '.join(columns)}.")
@@ -123,6 +139,8 @@ def choose_columns(shards: Shards, options: TaskOptions) -> list[str]:
 
 
 def _known(shards: Shards, name: str) -> str:
+    if name.lower() in IDENTIFIERS and name.lower() not in shards.manifest.labels:
+        raise UserError(f"Column {name} holds ids, and is no task or covariate: name a label column.")
     if name.lower() not in shards.manifest.labels:
         raise UserError(f"These shards have no column {name}: {nearest(name, shards.manifest.labels)}")
     return name.lower()
@@ -131,8 +149,9 @@ def _known(shards: Shards, name: str) -> str:
 def _parted(shards: Shards, names: list[str], whole: Sequence[str]) -> dict[str, str | None]:
     """Each column with None. One of Gardner grades, unless `whole`, gives its parts, each with its name."""
     found: dict[str, str | None] = {}
+    samples = shards.samples[shards.samples["split"] != "test"]
     for name in names:
-        parts = name not in whole and is_gardner(shards.samples[name])
+        parts = name not in whole and is_gardner(without_unknown(samples[name]))
         for part in GARDNER_PARTS if parts else [name]:
             if part in found:
                 raise UserError(
@@ -140,6 +159,39 @@ def _parted(shards: Shards, names: list[str], whole: Sequence[str]) -> dict[str,
                 )
             found[part] = name if parts else None
     return found
+
+
+def _check_inputs(
+    shards: Shards, columns: dict[str, str | None], inputs: dict[str, str | None], options: TaskOptions
+) -> None:
+    """Refuse a covariate that gives the answer away."""
+    maps = shards.manifest.classes or {}
+    sources = {" ".join(maps[name].column.lower().split()) for name in columns if name in maps}
+    for name in filter(None, (*inputs.values(), *inputs)):
+        if name in (*columns, *columns.values()):
+            raise UserError(f"Column {name} is to be predicted, so it cannot be among the --covariates too.")
+        if name in sources or name == (options.transfer or "").lower():
+            raise UserError(f"The labels are made from column {name}: leave it out of --covariates.")
+
+
+def _unparted(embryos: pd.DataFrame, name: str) -> Iterator[str]:
+    """Count the cells of a Gardner column that are no such grade."""
+    unread = embryos[(embryos[name] != "") & (gardner_part(embryos[name], "expansion") == "")]
+    if len(unread):
+        patients = unread.groupby(name)["patient"].nunique()  # One patient's text may be a note on her.
+        shown = ", ".join(patients[patients > 1].nlargest(5).index)
+        these = counted(len(unread), "embryo") + (f", such as {shown}" if shown else "")
+        yield f"Column {name} is no Gardner grade for {these}: read as blank."
+
+
+def _unknown(embryos: pd.DataFrame, target: Target) -> Iterator[str]:
+    """Count the cells that say they are not known."""
+    cells = read_column(embryos, target.name, target.gardner)
+    others = ",".join(name for name in target.classes if name not in UNKNOWN)
+    as_class = f"a class. To leave them out, add --where {target.name}={others}"
+    for word, count in cells[cells.isin(UNKNOWN)].value_counts().items():
+        meaning = as_class if word in target.classes else "blank"
+        yield f"Column {target.name} is {word} for {counted(count, 'embryo')}: read as {meaning}."
 
 
 def _check_folds(cohort: pd.DataFrame, targets: Sequence[Target], options: TaskOptions) -> None:

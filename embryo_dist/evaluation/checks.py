@@ -43,7 +43,8 @@ def matching_task(card: Card, shards: Shards) -> tuple[Task, tuple[str, ...]]:
                     f"These shards have no column {each.gardner or each.name}, the model's {role}: "
                     "build them with that label."
                 )
-    return Task.of(shards, targets, hpi, card.covariates), notes
+    task = Task.of(shards, targets, hpi, card.covariates)
+    return task, notes + task.notes
 
 
 def matching_time(card: Card, shards: Shards) -> tuple[float | None, tuple[str, ...]]:

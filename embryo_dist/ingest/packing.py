@@ -119,7 +119,7 @@ def _grouping(plan: BuildPlan, samples: pd.DataFrame) -> Literal["patient", "emb
 
 
 def _write_rejections(plan: BuildPlan, rejections: pd.DataFrame) -> None:
-    labels = plan.metadata.drop(columns=list(IDENTITY), errors="ignore")
+    labels = plan.metadata.drop(columns="split")  # With the patient, to find an embryo's transfer by.
     known = labels.reindex(rejections["embryo"]).set_axis(rejections.index)
     known = known.fillna(rejections.reindex(columns=labels.columns))  # Old rejections bring their own.
     table = rejections[list(REJECTED_COLUMNS)].join(known).sort_values(["embryo", "hpi"], kind="stable")

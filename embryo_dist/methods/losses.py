@@ -22,6 +22,7 @@ def supcon(
     temperature: float,
     classes: int,
     affinity: Tensor | None = None,
+    blank: Tensor | None = None,
 ) -> Tensor:
     """Supervised contrastive loss (Khosla et al.), averaged over the anchors i that have a positive:
 
@@ -30,6 +31,7 @@ def supcon(
     `outputs` [views, width] and `labels` [views] cover all ranks, and `mine` picks this rank's anchors.
     When each embryo is a class of its own, this is SimCLR's NT-Xent. With an `affinity` [classes, classes],
     the mean is over all other views, each weighted by its class's affinity to the anchor's.
+    Views that are `blank` [views] repel nothing. Give their class no affinity, and they have no part at all.
     """
     z = F.normalize(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), dim=1)
 
@@ -44,8 +46,8 @@ def supcon(
         (z * (class_sums.index_select(0, labels) - z)).sum(1) / positives.where(anchors, 1) / temperature
     )
 
-    losses = _repulsion(z, mine, temperature) - attraction[mine]
-    return (losses * anchors[mine]).sum() / anchors.sum().clamp_min(1)
+    losses = _repulsion(z, mine, temperature, blank) - attraction[mine]
+    return losses.where(anchors[mine], 0).sum() / anchors.sum().clamp_min(1)
 
 
 class SupConLoss(nn.Module):
@@ -80,12 +82,14 @@ class SupConLoss(nn.Module):
         return sum_over_ranks(part)
 
 
-def _repulsion(z: Tensor, mine: slice, temperature: float) -> Tensor:
+def _repulsion(z: Tensor, mine: slice, temperature: float, blank: Tensor | None) -> Tensor:
     """The log-sum-exp of each anchor. A large batch goes in blocks, which the backward pass recomputes."""
 
     def block(z: Tensor, start: int, stop: int) -> Tensor:
         similarities = (z[start:stop] / temperature) @ z.T
         similarities.diagonal(start).fill_(torch.finfo(z.dtype).min)
+        if blank is not None:
+            similarities.masked_fill_(blank, torch.finfo(z.dtype).min)
         return similarities.logsumexp(1)
 
     height = max(SIMILARITIES_AT_ONCE // len(z), 1)

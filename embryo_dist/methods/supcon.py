@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -22,12 +21,14 @@ class SupCon(Method):
     def __init__(self, recipe: Recipe, targets: Sequence[Levels], device: torch.device) -> None:
         assert recipe.batch_size
         self.recipe = recipe
-        # A view with no label is of one more class, which attracts nothing.
+        # A view with no label is of one more class. It might be of any, so it neither attracts nor repels.
         self.affinities = [torch.tensor(np.pad(each.affinity, (0, 1)), device=device) for each in targets]
-        alike = [np.square(each.counts / len(each.indices)).sum() for each in targets]
+        self.labelled = [each.counts.sum() / len(each.indices) for each in targets]
+        views = [max(self.views * recipe.batch_size * share, 2) for share in self.labelled or [1]]
+        unlike = [1 - np.square(each.counts / each.counts.sum()).sum() for each in targets] or [1]
         self.constants = {
-            "chance_loss": math.log(self.views * recipe.batch_size - 1),
-            "negatives": round(self.views * (recipe.batch_size - 1) * (1 - fmean(alike or [0]))),
+            "chance_loss": fmean(math.log(count - 1) for count in views),
+            "negatives": round(fmean((np.array(views) - self.views) * unlike)),
         }
 
     def head(self, width: int, features: Callable[[], Tensor]) -> nn.Module:
@@ -35,11 +36,22 @@ class SupCon(Method):
 
     def loss(self, outputs: Tensor, labels: Tensor, mine: slice) -> Tensor:
         """The mean over the targets."""
-        loss = partial(supcon, outputs, mine=mine, temperature=self.recipe.temperature)
-        return torch.stack([
-            loss(labels[:, index], classes=len(affinity), affinity=affinity)
-            for index, affinity in enumerate(self.affinities)
-        ]).mean()  # fmt: skip
+        temperature, losses = self.recipe.temperature, []
+        for levels, affinity, share in zip(labels.T, self.affinities, self.labelled, strict=True):
+            classes = len(affinity)
+            blank = levels == classes - 1 if share < 1 else None
+            losses.append(
+                supcon(
+                    outputs,
+                    levels,
+                    mine,
+                    temperature=temperature,
+                    classes=classes,
+                    affinity=affinity,
+                    blank=blank,
+                )
+            )
+        return torch.stack(losses).mean()
 
 
 METHOD = SupCon

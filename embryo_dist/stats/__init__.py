@@ -1,1 +1,1 @@
-"""Statistics that know nothing of embryos: the bootstrap, concordance and linear fits."""
+"""Statistics that know nothing of embryos: the bootstrap, concordance, counts and linear fits."""

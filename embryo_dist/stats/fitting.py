@@ -45,17 +45,22 @@ def fit_linear(
     return best[biases:] * np.sqrt(variance), best[:biases]
 
 
-def fit_scales(logits: Floats, loss: Loss) -> tuple[Floats, Floats]:
-    """For `logits` [parts, samples, width], the scales and shift whose weighted sum has the least `loss`."""
-    parts, _, width = logits.shape
-    centres = logits.mean(1)
-    given, unit = torch.from_numpy(logits - centres[:, None]), max(logits.std(1).max(), 1e-12)
-    start = torch.from_numpy(centres[0])  # Numbers may be of any size, so the search is in their own unit.
+def fit_scales(
+    logits: Floats, loss: Loss, unit: float = 1, priors: Floats | None = None
+) -> tuple[Floats, Floats]:
+    """For `logits` [parts, samples, width], the scales and shift whose sum has the least mean `loss`.
 
-    def of(point: Tensor) -> Tensor:
-        return loss(torch.tensordot(point[:parts], given, 1) + start + unit * point[parts:])
+    `unit` is a usual difference between two logits. `priors` [parts, 2] are each scale's mean and deviation.
+    """
+    parts, count, width = logits.shape
+    centres, unit = logits.mean(1), max(logits.std(1).max(), unit)
+    given, start = torch.from_numpy(logits - centres[:, None]), torch.from_numpy(centres[0])
+    mean, deviation = torch.tensor(np.tile([1, np.inf], (parts, 1)) if priors is None else priors).T
 
-    best = minimize(
-        of, np.r_[np.ones(parts), np.zeros(width)], [SCALES] * parts + [(-np.inf, np.inf)] * width
-    )
+    def posterior(point: Tensor) -> Tensor:
+        scales, shift = point[:parts], start + unit * point[parts:]
+        prior = ((scales - mean) / deviation).square().sum() / 2
+        return loss(torch.tensordot(scales, given, 1) + shift) + prior / count
+
+    best = minimize(posterior, np.r_[mean, np.zeros(width)], [SCALES] * parts + [(-np.inf, np.inf)] * width)
     return best[:parts], centres[0] + unit * best[parts:] - best[:parts] @ centres

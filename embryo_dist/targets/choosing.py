@@ -12,8 +12,9 @@ from embryo_dist.targets.grades import best_class, worst_first
 from embryo_dist.targets.multiclass import Multiclass
 from embryo_dist.targets.numeric import Numeric
 from embryo_dist.targets.ordinal import Ordinal
+from embryo_dist.targets.outcomes import DISCARDED, as_amounts
 from embryo_dist.targets.target import Target
-from embryo_dist.targets.transfer import DISCARDED, Transfer, as_counts
+from embryo_dist.targets.transfer import Transfer
 
 
 def choose_targets(
@@ -23,7 +24,7 @@ def choose_targets(
 
     A scale's grades are those of the `cohort`, so that a rare one need not lie in `train`.
     """
-    for name in (*options.orders, *options.numbers):
+    for name in (*options.orders, *options.numeric_tasks):
         if name not in columns:
             raise UserError(
                 f"--order or --numeric names {name}, which is no --task: {nearest(name, columns)}"
@@ -62,43 +63,51 @@ def _choose(
     if positive and (name in options.orders or name in options.numbers):
         raise UserError(f"--order and --numeric say what is best in {name} already: leave out --positive.")
     if first and options.transfer:
-        return _transfer(name, cohort, positive, options)
+        return _transfer(name, train, positive, options)
     if name in options.numbers:
         read_numbers(cohort[name])
         return Numeric(name=name, gardner=gardner)
     if name in options.orders:
         classes = _given_order(name, everywhere, options.orders[name])
         return (Binary if len(classes) == 2 else Ordinal)(name=name, gardner=gardner, classes=classes)
-    if not positive and (scale := worst_first(everywhere, name)) and (gardner or len(scale) > 2):
+    # A stray value that training lacks is refused where it is met, and does not make the grades classes.
+    grades = [grade for grade in everywhere if grade in names or worst_first([*names, grade], name)]
+    if not positive and (scale := worst_first(grades, name)) and (gardner or len(scale) > 2):
         return Ordinal(name=name, gardner=gardner, classes=scale)
-    positive = _positive(name, names, positive)
-    classes = (*(other for other in names if other != positive), positive)
-    return (Binary if len(names) == 2 else Multiclass)(name=name, classes=classes)
+    classes = _positive_last(names, _positive(name, names, positive))
+    return (Binary if len(names) == 2 else Multiclass)(name=name, gardner=gardner, classes=classes)
 
 
 def _given_order(name: str, found: list[str], best_first: list[str]) -> tuple[str, ...]:
     spelt = {grade.casefold(): grade for grade in found}
     if missing := sorted(spelt.keys() - set(best_first)):
-        raise UserError(f"--order {name} leaves out the grade {missing[0]}: list every grade, best first.")
+        raise UserError(
+            f"--order {name} leaves out the grade {missing[0]}: list every grade, best first, "
+            "or leave it out with --where."
+        )
     return tuple(spelt.get(grade, grade) for grade in reversed(best_first))
 
 
-def _transfer(name: str, cohort: pd.DataFrame, positive: str | None, options: TaskOptions) -> Transfer:
-    transfer = str(column(cohort, str(options.transfer)).name)
-    names = sorted(set(cohort[name]) - {"", *DISCARDED})
+def _transfer(name: str, train: pd.DataFrame, positive: str | None, options: TaskOptions) -> Transfer:
+    transfer = str(column(train, str(options.transfer)).name)
+    cells = train[name][~train[name].isin(["", *DISCARDED])]
+    names, amounts = sorted(set(cells)), as_amounts(cells)["amount"]
     if name in options.orders:
         classes = _given_order(name, names, options.orders[name])
-    elif as_counts(cohort[name]) is not None:
+    elif not positive and amounts.notna().mean() > 0.8:  # The others are refused by name.
         classes = "no", "yes"
     else:
-        positive = _positive(name, names, positive)
-        classes = (*(other for other in names if other != positive), positive)
-    if len(classes) != 2 or name in options.numbers:
+        classes = _positive_last(names, _positive(name, names, positive)) if len(names) == 2 else ()
+    if len(classes) != 2 or name in options.numbers or name == transfer:
         raise UserError(
-            f"With --transfer, the first --task is the outcome: {name} should hold yes and no, the number of "
-            "embryos that implanted, or their share, and is not --numeric."
+            f"With --transfer, the first --task is the outcome: {name} should hold two classes such as "
+            "yes and no, the number of embryos that implanted, or their share, and is not --numeric."
         )
     return Transfer(name=name, classes=classes, transfer=transfer)
+
+
+def _positive_last(names: list[str], positive: str) -> tuple[str, ...]:
+    return *(other for other in names if other != positive), positive
 
 
 def _positive(name: str, names: list[str], positive: str | None) -> str:
@@ -109,11 +118,13 @@ def _positive(name: str, names: list[str], positive: str | None) -> str:
         return spelt[positive.casefold()]
     if best := best_class(names, name):
         return best
-    if len(names) > MOST_CLASSES and as_numbers(pd.Series(names), lenient=True) is not None:
+    numbers = as_numbers(pd.Series(names), lenient=True) is not None
+    if numbers and len(names) > MOST_CLASSES:
         raise UserError(
             f"Column {name} has {len(names)} different numbers: to estimate it, add --numeric {name}."
         )
     raise UserError(
         f"The classes of {name} do not show which is the good one: order them with --order "
-        f"{name}=BEST,...,WORST, or give it with --positive, and {nearest('', names)}"
+        f"{name}=BEST,...,WORST, {f'estimate them with --numeric {name}, ' if numbers else ''}"
+        f"or give it with --positive, and {nearest('', names)}"
     )

@@ -1,5 +1,7 @@
 """Read a clinic's own columns: as numbers, as groups to report on, or as grades to compare a model with."""
 
+import re
+
 import numpy as np
 import pandas as pd
 
@@ -16,6 +18,14 @@ MOST_UNBANDED = 8
 LEAST_ID = 10_000
 """A column of smaller numbers is a measurement, even if no two patients share one."""
 BLANK = "(blank)"
+UNKNOWN = frozenset({
+    "unknown", "unk", "not known", "missing", "pending", "not available", "not recorded", "not assessed",
+    "not graded", "ungraded", "no result", "lost to follow-up", "lost to follow up",
+})  # fmt: skip
+"""Words for a blank."""
+_CODED = re.compile(
+    r"(?<![a-z])(clinic|site|cent(re|er)|hospital|lab|incubator|embryologist)(id|no)?(?![a-z])"
+)
 
 
 def column(samples: pd.DataFrame, name: str) -> pd.Series:
@@ -34,10 +44,14 @@ def read_column(samples: pd.DataFrame, name: str, gardner: str | None = None) ->
     return samples[name]
 
 
+def without_unknown(cells: pd.Series) -> pd.Series:
+    return cells.mask(cells.isin(UNKNOWN), "")
+
+
 def read_numbers(cells: pd.Series) -> Floats:
     """NaN for a blank. Any other cell that is not a number is refused."""
-    numbers = _parsed(cells)
-    if len(wrong := cells[numbers.isna() & (cells != "")]):
+    numbers = parse_numbers(cells)
+    if len(wrong := cells[numbers.isna() & (without_unknown(cells) != "")]):
         raise UserError(
             f"Column {cells.name} should hold numbers, and has {wrong.iloc[0]}: correct or blank it."
         )
@@ -99,12 +113,14 @@ def grades(samples: pd.DataFrame, wanted: str) -> tuple[pd.Series, str | None]:
 
 def as_numbers(cells: pd.Series, lenient: bool = False) -> pd.Series | None:
     """The cells as numbers, if all but the blanks are, or with `lenient` if nearly all are."""
-    numbers = _parsed(cells)
+    numbers = parse_numbers(cells)
     return None if numbers[cells != ""].isna().mean() > (0.2 if lenient else 0) else numbers
 
 
-def _parsed(cells: pd.Series) -> pd.Series:
-    numbers = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").astype(float)
+def parse_numbers(cells: pd.Series) -> pd.Series:
+    """NaN for a cell that is no number. 10% is 10."""
+    text = cells.str.replace(",", ".").str.replace("\N{MINUS SIGN}", "-").str.removesuffix("%").str.strip()
+    numbers = pd.to_numeric(text, errors="coerce").astype(float)
     return numbers.where(np.isfinite(numbers))
 
 
@@ -112,12 +128,12 @@ def are_ids(samples: pd.DataFrame, cells: pd.Series, numbers: pd.Series | None) 
     """Whether the column is one of ids: by its name, or as no two patients share one of its words."""
     if cells.name in IDENTIFIERS:
         return True
-    if "patient" not in samples or (numbers is not None and not (numbers.dropna() >= LEAST_ID).all()):
+    measured = numbers is not None and ((numbers < LEAST_ID) | (numbers % 1 > 0)).any()
+    if measured or "patient" not in samples:
         return False
     return bool((samples["patient"][cells != ""].groupby(cells).nunique() == 1).all())
 
 
 def are_codes(cells: pd.Series) -> bool:
     """Whether the numbers only name things, as clinics 1 to 12 or 007 do."""
-    named = any(word in str(cells.name) for word in ("clinic", "site", "centre", "center", "incubator"))
-    return named or bool(cells.str.match(r"0\d").any())
+    return bool(_CODED.search(str(cells.name)) or cells.str.fullmatch(r"0\d+").any())

@@ -11,7 +11,14 @@ from torch import Tensor
 from embryo_dist.config.schema import record
 from embryo_dist.errors import UserError
 from embryo_dist.stats.bootstrap import Floats
-from embryo_dist.targets.columns import are_codes, are_ids, as_numbers, read_column, read_numbers
+from embryo_dist.targets.columns import (
+    are_codes,
+    are_ids,
+    as_numbers,
+    read_column,
+    read_numbers,
+    without_unknown,
+)
 
 MOST_CATEGORIES = 50
 FEWEST_PATIENTS = 5
@@ -35,78 +42,84 @@ class Covariate:
     def width(self) -> int:
         return len(self.mean) + (self.missing is not None)
 
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(self.categories) or 'a number'})"
+
+    def cells(self, samples: pd.DataFrame) -> pd.Series:
+        return without_unknown(read_column(samples, self.name, self.gardner))
+
     def values(self, samples: pd.DataFrame) -> Floats:
         """The number, or the category's index. NaN where it is missing, or of an unknown category."""
-        cells = read_column(samples, self.name, self.gardner)
+        cells = self.cells(samples)
         if not self.categories:
             return read_numbers(cells)
         return np.asarray(cells.map({name: index for index, name in enumerate(self.categories)}), float)
 
     def note(self, samples: pd.DataFrame) -> str | None:
         """A sentence that counts the samples for which it is missing, if any."""
-        absent, given = np.isnan(self.values(samples)), read_column(samples, self.name, self.gardner) != ""
-        unknown = int((absent & given).sum())
-        of_which = f", counting {unknown} with a value too rare in training to be learnt" * bool(unknown)
-        return (
-            f"The covariate {self.name} is missing for {absent.sum()} of {len(samples)}{of_which}."
-            if absent.any()
-            else None
-        )
+        absent = np.isnan(self.values(samples))
+        if not absent.any():
+            return None
+        rare = (absent & (self.cells(samples) != "")).sum()
+        of_which = f", counting {rare} with a value too rare in training to be learnt" if rare else ""
+        return f"The covariate {self.name} is missing for {absent.sum()} of {len(samples)}{of_which}."
 
     def encode(self, values: Tensor) -> Tensor:
         """[samples, width], centred on the training split."""
-        values = values[:, None]
-        absent = values.isnan()
-        given = (
-            (values == values.new_tensor(range(len(self.mean)))).to(values.dtype)
-            if self.categories
-            else values
-        )
-        encoded = torch.where(absent, 0, (given - values.new_tensor(self.mean)) / self.std)
-        return (
-            encoded
-            if self.missing is None
-            else torch.cat([encoded, absent.to(values.dtype) - self.missing], 1)
-        )
+        given, mean = values[:, None], values.new_tensor(self.mean)
+        absent = given.isnan()
+        if self.categories:  # One that only other folds have trained on is as good as missing.
+            given = (given == values.new_tensor(range(len(self.mean)))).to(values.dtype)
+            absent = (given * mean).sum(1, keepdim=True) == 0
+        encoded = torch.where(absent, 0, (given - mean) / self.std)
+        if self.missing is None:
+            return encoded
+        return torch.cat([encoded, absent.to(values.dtype) - self.missing], 1)
 
 
-def choose_covariate(name: str, gardner: str | None, cohort: pd.DataFrame, train: pd.DataFrame) -> Covariate:
+def choose_covariate(
+    name: str, gardner: str | None, cohort: pd.DataFrame, train: pd.DataFrame, numeric: bool = False
+) -> Covariate:
     """The categories are the `cohort`'s, so that all folds number them alike. All else is from `train`."""
-    cells = cohort[name]
-    given = cells[cells != ""]
-    numbers = None if are_codes(cells) else as_numbers(cells)
-    if are_ids(cohort, cells, numbers) and given.nunique() > FEWEST_PATIENTS:
-        raise UserError(
-            f"Column {name} holds ids, which say nothing of a new patient: leave it out of --covariates."
-        )
-    categories: tuple[str, ...] = ()
-    if numbers is None:
-        if not are_codes(cells) and as_numbers(cells, lenient=True) is not None:
-            read_numbers(cells)  # Names the cell that is not one.
-        patients = cohort["patient"][given.index].groupby(given).nunique()
-        categories = tuple(patients.index[patients >= FEWEST_PATIENTS])
-        if len(categories) > MOST_CATEGORIES:
-            raise UserError(
-                f"Column {name} has {len(categories)} values, and a covariate has at most {MOST_CATEGORIES}: "
-                "add a coarser column to the label table."
-            )
-    unfitted = Covariate(name=name, gardner=gardner, categories=categories, mean=())
-    values = unfitted.values(train) if categories or numbers is not None else np.full(len(train), np.nan)
-    absent = np.isnan(values)
-    marked = train["patient"][absent].nunique() >= FEWEST_PATIENTS
-    known = values[~absent]
-    if len(np.unique(known)) < (1 if marked else 2):
+    categories = None if numeric else _categories(cohort, without_unknown(cohort[name]))
+    unfitted = Covariate(name=name, gardner=gardner, categories=categories or (), mean=())
+    values = np.full(len(train), np.nan) if categories == () else unfitted.values(train)
+    absent, known = np.isnan(values), values[~np.isnan(values)]
+    without, having = (train["patient"][side].nunique() for side in (absent, ~absent))
+    marked = without >= FEWEST_PATIENTS
+    if having < FEWEST_PATIENTS or not (marked or np.ptp(known)):
         raise UserError(
             f"Column {name} does not vary over the training split, once values of under {FEWEST_PATIENTS} "
             "patients are set aside: leave it out of --covariates."
         )
-    shares = np.bincount(known.astype(int), minlength=len(categories)) / len(known) if categories else None
-    return replace(
-        unfitted,
-        mean=(known.mean(),) if shares is None else tuple(shares),
-        std=1.0 if categories else float(known.std()) or 1.0,
-        missing=float(absent.mean()) if marked else None,
-    )
+    unfitted = replace(unfitted, missing=float(absent.mean()) if marked else None)
+    if categories:
+        return replace(
+            unfitted, mean=tuple(np.bincount(known.astype(int), minlength=len(categories)) / len(known))
+        )
+    return replace(unfitted, mean=(known.mean(),), std=known.std() if np.ptp(known) else 1.0)
+
+
+def _categories(cohort: pd.DataFrame, cells: pd.Series) -> tuple[str, ...] | None:
+    """The values that are common enough to learn, or None for a column of numbers."""
+    name, given = cells.name, cells[cells != ""]
+    numbers = None if are_codes(cells) else as_numbers(cells, lenient=True)
+    if are_ids(cohort, cells, numbers) and given.nunique() > FEWEST_PATIENTS:
+        measured = "" if numbers is None else f", or if it is a measurement, add --numeric {name}"
+        raise UserError(
+            f"Column {name} holds ids, which say nothing of a new patient: leave it out of "
+            f"--covariates{measured}."
+        )
+    if numbers is not None:
+        return None
+    patients = cohort["patient"][given.index].groupby(given).nunique()
+    categories = tuple(patients.index[patients >= FEWEST_PATIENTS])
+    if len(categories) > MOST_CATEGORIES:
+        raise UserError(
+            f"Column {name} has {len(categories)} values, and a covariate has at most {MOST_CATEGORIES}: "
+            "add a coarser column to the label table."
+        )
+    return categories
 
 
 def covariate_values(covariates: Sequence[Covariate], samples: pd.DataFrame) -> Tensor:

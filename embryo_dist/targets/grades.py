@@ -9,8 +9,11 @@ Merit = tuple[int, ...]
 """Sorts the values of one scale, worst first."""
 
 GARDNER_PARTS = ("expansion", "icm", "te")
-_GARDNER = r"^(?P<expansion>[1-6])?(?: ?(?P<icm>[a-dx])[+-]? ?/?(?P<te>[a-dx])[+-]?)?$"
-"""An early blastocyst has no letters, and x stands for one that could not be judged."""
+_GARDNER = r"^(?:bl? ?)?(?P<expansion>[1-6])[ ,./-]*(?:(?P<icm>[a-dx])[ ,./+-]*(?P<te>[a-dx])[ +-]*)?$"
+"""An early blastocyst has no letters, and x stands for one that could not be judged.
+Letters alone are no grade: CB and XB are stages."""
+LEAST_GARDNER = 0.2
+"""The share of a column that must be whole grades. Many embryos never become blastocysts."""
 
 _YES = ("1", "1.0", "true", "t", "yes", "y", "positive", "pos", "+", "+ve")
 _NO = ("0", "0.0", "-1", "false", "f", "no", "n", "negative", "neg", "-", "-ve")
@@ -72,12 +75,18 @@ def worst_first(names: Collection[str], column: str) -> tuple[str, ...] | None:
 
 
 def is_gardner(cells: pd.Series) -> bool:
-    """Whether most grades are like `4AB`. Others, such as `morula`, count as blank in all three parts."""
-    return bool(cells[cells != ""].str.casefold().str.extract(_GARDNER).notna().all(axis=1).mean() > 0.5)
+    """Whether it has many grades like `4AB`. Others, such as `morula`, count as blank in all three parts."""
+    return bool(_gardner_parts(cells[cells != ""]).notna().all(axis=1).mean() >= LEAST_GARDNER)
 
 
 def gardner_part(cells: pd.Series, part: str) -> pd.Series:
-    return cells.str.casefold().str.extract(_GARDNER)[part].fillna("").replace("x", "")
+    return _gardner_parts(cells)[part].fillna("").replace("x", "")
+
+
+def _gardner_parts(cells: pd.Series) -> pd.DataFrame:
+    return (
+        cells.str.casefold().str.replace("[\N{MINUS SIGN}\N{EN DASH}]", "-", regex=True).str.extract(_GARDNER)
+    )
 
 
 def _plain(name: str) -> str:

@@ -59,7 +59,8 @@ class Multiclass(Target):
         if unknown := set(cells) - {"", *self.classes}:
             raise UserError(
                 f"Column {self.name} has the class {min(unknown)}, which is not among the training "
-                f"classes ({', '.join(self.classes)}): map it to one of them when building the shards."
+                f"classes ({', '.join(self.classes)}): map it to one of them when building the shards, "
+                "or leave it out with --where."
             )
         return np.asarray(cells.map({name: index for index, name in enumerate(self.classes)}), float)
 

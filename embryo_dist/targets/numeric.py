@@ -53,6 +53,9 @@ class Numeric(Target):
         ridge = RidgeCV(PENALTIES * inputs.shape[1]).fit(inputs.astype(float), self.labels(samples))
         return ridge.coef_[None], np.array([ridge.intercept_])
 
+    def unit(self, samples: pd.DataFrame) -> float:
+        return float(np.std(self.labels(samples))) or 1.0
+
     def too_few(self, samples: pd.DataFrame) -> str | None:
         labels, fewest = self.labels(samples), 2 * FEWEST_OF_A_CLASS
         labels = labels[~np.isnan(labels)]
@@ -61,8 +64,8 @@ class Numeric(Target):
         return None if np.ptp(labels) else "one value alone"
 
     def calibration_loss(self, samples: pd.DataFrame) -> Loss:
-        labels = torch.tensor(self.labels(samples))
-        return lambda logits: (logits[:, 0] - labels).square().mean() / labels.var()
+        labels, unit = torch.tensor(self.labels(samples)), self.unit(samples)
+        return lambda logits: ((logits[:, 0] - labels) / unit).square().mean()
 
     def with_rule(self, scores: Scores, sensitivity: float | None) -> Self:
         return self

@@ -13,7 +13,7 @@ from embryo_dist.config.schema import record
 from embryo_dist.shards.reading import Shards
 from embryo_dist.stats.bootstrap import Floats, Indices
 from embryo_dist.stats.fitting import Loss
-from embryo_dist.targets.columns import read_column
+from embryo_dist.targets.columns import UNKNOWN, read_column
 
 if TYPE_CHECKING:
     from embryo_dist.targets.scores import Scores
@@ -56,6 +56,7 @@ class Levels:
 class Target:
     """Subclass this as `TARGET` in a file of this package, whose name is its `kind`. Models store the fields.
 
+    A rule in choosing.py says which columns are of the kind.
     A label is a class's index or a number. The readout gives `width` logits, which `activate` makes outputs.
     """
 
@@ -104,9 +105,10 @@ class Target:
     def __str__(self) -> str:
         return f"{self.name} ({', '.join(self.classes)})"
 
-    def cells(self, shards: Shards) -> pd.Series:
-        """Its column, as the other methods expect to find it in their `samples`."""
-        return read_column(shards.samples, self.name, self.gardner)
+    def read(self, shards: Shards) -> tuple[pd.Series, tuple[str, ...]]:
+        """Its column, as the other methods expect to find it in their `samples`, and how that was read."""
+        cells = read_column(shards.samples, self.name, self.gardner)
+        return cells.mask(cells.isin(UNKNOWN - set(self.classes)), ""), ()
 
     def tally(self, cells: pd.Series) -> dict[str, int]:
         """How many of the cells there are of each kind that it reads."""
@@ -122,6 +124,14 @@ class Target:
     def fit(self, inputs: Floats, samples: pd.DataFrame) -> tuple[Floats, Floats]:
         """The readout's weight [width, inputs] and bias, from standardised inputs."""
         raise NotImplementedError
+
+    def with_training_rule(self, samples: pd.DataFrame) -> Self:
+        """The target with the rule of `predict` that suits a readout of these samples, until calibration."""
+        return self
+
+    def unit(self, samples: pd.DataFrame) -> float:
+        """A usual difference between two logits."""
+        return 1.0
 
     def too_few(self, samples: pd.DataFrame) -> str | None:
         """Why these samples cannot choose an epoch or a calibration, if so."""

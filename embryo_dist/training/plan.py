@@ -26,6 +26,7 @@ from embryo_dist.shards.verify import check_splits_apart
 from embryo_dist.stats.bootstrap import Indices
 from embryo_dist.tables import read_table
 from embryo_dist.targets.binary import Binary
+from embryo_dist.targets.columns import UNKNOWN
 from embryo_dist.training.defaults import with_defaults
 
 
@@ -42,7 +43,7 @@ class Plan:
     record: pd.DataFrame
     """What the model will have seen, through `--init` too."""
     notes: tuple[str, ...]
-    """Who is left out as already seen, and what could not be checked."""
+    """How the labels were read, who is left out as already seen, and what could not be checked."""
     batch_size: int
     epochs: int
     lr: float
@@ -102,7 +103,8 @@ def _data(config: TrainConfig, stored: TrainConfig | None) -> tuple[Shards, Task
         _check_splits(config.data, shards.fingerprint)
     if not (find_method(config.method).supervised or shards.manifest.labels or config.task or config.folds):
         return shards, None
-    if stored and not config.positive and list(stored.tasks) == choose_columns(shards, config):
+    left_open = not (config.positive or config.order or config.numeric_tasks or config.transfer)
+    if stored and left_open and list(stored.tasks) == choose_columns(shards, config):
         # An earlier release may have chosen another, or taken letter grades to have no order.
         config = dataclasses.replace(config, positive=stored.positive)
     task = choose_task(shards, config, frozen=config.unfreeze == 0)
@@ -121,8 +123,10 @@ def _data(config: TrainConfig, stored: TrainConfig | None) -> tuple[Shards, Task
 def _with_task(config: TrainConfig, task: Task) -> TrainConfig:
     """`config` with what it left open of the task."""
     first, *others = task.targets
-    guessed = first.kind in ("binary", "multiclass") and not (others or config.order)
-    positive = first.positive if guessed else config.positive
+    lone_classes = first.kind in ("binary", "multiclass") and not (others or config.order)
+    # Planned again, --positive would make a class of `unknown`.
+    harmless = config.positive or not task.written[first.name].isin(UNKNOWN).any()
+    positive = first.positive if lone_classes and harmless else config.positive
     return dataclasses.replace(
         config, task=tuple(choose_columns(task.shards, config)), hpi=task.hpi, positive=positive
     )
@@ -149,12 +153,12 @@ def _blinded(
 ) -> tuple[Task | None, pd.DataFrame, tuple[str, ...]]:
     """The task without those whom the ancestor has seen, the run's record, and its notes."""
     records = [read_record(config.init, shards)] if config.init else [unknown_record()] * backbone.unrecorded
-    notes: tuple[str, ...] = ()
+    notes = task.notes if task else ()
     if task and records:
         overlap = find_overlap(records[0], shards, ("val", "test"), config.unrelated_ids)
         task, of_test = blind(task, overlap, "test", config.nested)
         task, of_val = blind(task, overlap, "val", config.nested)
-        notes = overlap.notes + of_val + of_test
+        notes += overlap.notes + of_val + of_test
     used = np.r_[rows, task.rows("val"), task.rows("test")] if task else rows
     return task, pd.concat([record_of(shards.samples.iloc[used], shards), *records], ignore_index=True), notes
 

@@ -18,6 +18,10 @@ from embryo_dist.stats.fitting import fit_scales
 from embryo_dist.targets.scores import Scores
 from embryo_dist.targets.target import Target
 
+SCALE_PRIORS = {"images": (0.3, 0.3), "covariates": (1.0, 0.3)}
+"""The mean and deviation of each part's scale in their sum, which matter while held-out samples are few.
+A readout of many features is too sure of itself, most of all if the encoder has memorised its samples."""
+
 
 @dataclass(frozen=True, eq=False)
 class Examples:
@@ -64,7 +68,7 @@ def fit_readout(target: Target, part: str, train: Examples) -> Readout:
     with threadpool_limits(1):  # Its products are small: more threads only wait for one another.
         weight, bias = target.fit((inputs - centre) / spread, train.samples)
     weight = weight.astype(float) / spread
-    return Readout(target, {part: weight}, bias - weight @ centre)
+    return Readout(target.with_training_rule(train.samples), {part: weight}, bias - weight @ centre)
 
 
 def cross_fit(target: Target, train: Examples) -> Examples:
@@ -86,25 +90,35 @@ def calibrate(
 ) -> tuple[Readout, dict[str, Any]]:
     """Add up `readouts`, each at the scale that suits its `held_out` logits best, and fit the target's rule.
 
-    Also returns a record of that. With too few samples they are added as they are.
+    Also returns a record of that. Too few samples only weigh the images against the covariates.
     """
-    first, target = readouts[0], readouts[0].target
+    target, samples = readouts[0].target, held_out.samples
     weights = {part: weight for readout in readouts for part, weight in readout.weights.items()}
-    if reason := target.too_few(held_out.samples):
-        return replace(first, weights=weights), {
-            "fitted": False,
-            "temperature": None,
-            "reason": f"validation has {reason}",
-        }
+    reason, added = target.too_few(samples), len(readouts) > 1
+    unfitted = {"fitted": False, "temperature": None, "reason": f"validation has {reason}"}
+    if reason and not added:
+        return readouts[0], unfitted
+
     logits = np.stack([held_out.parts[part] for part in weights])
-    scales, shift = fit_scales(logits, target.calibration_loss(held_out.samples))
-    scores = _scores(target, np.tensordot(scales, logits, 1) + shift, held_out.samples)
-    calibrated = Readout(
-        replace(target.with_rule(scores, sensitivity), calibrated=True),
-        {part: scale * weights[part] for part, scale in zip(weights, scales, strict=True)},
-        scales @ np.stack([readout.bias for readout in readouts]) + shift,
-    )
-    return calibrated, {"fitted": True, "temperature": float(1 / scales[0]), "reason": None}
+    priors = np.array([SCALE_PRIORS[part] for part in weights]) if added else None
+    if priors is not None and samples[target.name].nunique() < 2:
+        scales, shift = priors[:, 0], np.zeros(target.width)
+    else:
+        scales, shift = fit_scales(logits, target.calibration_loss(samples), target.unit(samples), priors)
+    weights = {part: scale * weights[part] for part, scale in zip(weights, scales, strict=True)}
+    bias = scales @ np.stack([readout.bias for readout in readouts])
+    if reason:
+        # Each readout holds the labels' base rate, which must count once. Covariates are centred, so their
+        # readout's bias is that alone.
+        return Readout(target, weights, bias + (1 - scales.sum()) * readouts[-1].bias), unfitted
+
+    scores = _scores(target, np.tensordot(scales, logits, 1) + shift, samples)
+    target = replace(target.with_rule(scores, sensitivity), calibrated=True)
+    return Readout(target, weights, bias + shift), {
+        "fitted": True,
+        "temperature": float(1 / scales[0]),
+        "reason": None,
+    }
 
 
 def _scores(target: Target, logits: Floats, samples: pd.DataFrame) -> Scores:

@@ -29,7 +29,7 @@ from embryo_dist.training.fast.graph import capturable_stream
 from embryo_dist.training.fast.hardware import autocast, uses_bf16
 from embryo_dist.training.plan import Plan, check_unchanged
 from embryo_dist.training.spec import TrainSpec, Validation
-from embryo_dist.training.validation import steering, validate
+from embryo_dist.training.validation import cannot_steer, validate
 
 SAMPLES_FOR_A_HEAD = 1024
 
@@ -157,9 +157,13 @@ def _announce(job: Plan, world: World) -> None:
                 if single
                 else f"score: {target.meaning}"
             )
-        if config.unfreeze != 0 and not steering(task):
-            reason = task.targets[0].too_few(task.samples(task.rows("val")))
-            say(f"validation has {reason}, so the last epoch is kept")
+        if task.covariates:
+            say(f"covariates: {', '.join(map(str, task.covariates))}")
+        for covariate in task.covariates:
+            if note := covariate.note(task.samples(task.rows("all"))):
+                say(note)
+        if config.unfreeze != 0 and all(reasons := [cannot_steer(task, each) for each in task.targets]):
+            say(f"validation has {reasons[0]}, so the last epoch is kept")
     for note in job.notes:
         say(note)
     if config.unfreeze == 0:

@@ -32,24 +32,26 @@ def validate(task: Task | None, features: Callable[[Indices], Tensor], world: Wo
     return world.broadcast(_probe(task, *examples) if world.is_main else Validation(None, {}))
 
 
-def steering(task: Task) -> list[Target]:
-    """The targets of which validation has enough to choose an epoch."""
-    return [target for target in task.targets if not target.too_few(task.samples(task.rows("val")))]
+def cannot_steer(task: Task, target: Target) -> str | None:
+    """Why validation has too few labels of `target` to choose an epoch by, if so."""
+    val = task.samples(task.rows("val"))
+    return target.too_few(val[~np.isnan(target.labels(val))])
 
 
 def _probe(task: Task, train: Examples, val: Examples) -> Validation:
     """The score is the mean of the targets' first metrics. Covariates have no part in it."""
     each = [fit_readout(target, "images", train).scores(val) for target in task.targets]
     metrics: dict[str, float | None] = {}
-    firsts = {}
+    firsts, steady = [], []
     for scores, prefix in zip(each, prefixes(task.targets), strict=True):
         found = scores.labelled().metrics()
         metrics |= {f"val_{prefix}{name}": found[name] for name in list(found)[: 1 if prefix else 2]}
         if (first := found[scores.target.metric]) is not None:
-            firsts[scores.target] = first
-    steady = [firsts[target] for target in steering(task) if target in firsts]
+            firsts.append(first)
+            if not cannot_steer(task, scores.target):
+                steady.append(first)
     if "val_auc" not in metrics:
-        metrics["val_score"] = fmean(steady or firsts.values()) if firsts else None
+        metrics["val_score"] = fmean(steady or firsts) if firsts else None
     return Validation(fmean(steady) if steady else None, metrics, to_table(each, "val"))
 
 

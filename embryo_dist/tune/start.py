@@ -49,9 +49,9 @@ def check_extra() -> None:
         raise UserError("Several runs at once need Ray Tune and Optuna: install embryo-dist's `tune` extra.")
 
 
-def keeping_positive(config: TrainConfig, siblings: Path) -> TrainConfig:
+def keeping_positive(config: TrainConfig, *siblings: Path) -> TrainConfig:
     """`config` with the positive class of the runs in `siblings`: an earlier release chose otherwise."""
-    for file in () if config.positive else siblings.glob("*/config.yaml"):
+    for file in () if config.positive else (file for each in siblings for file in each.glob("*/config.yaml")):
         stored = Run(file.parent).config()
         if not config.task or tuple(map(str.lower, config.tasks)) == stored.tasks:
             return replace(config, positive=stored.positive)

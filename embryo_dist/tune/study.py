@@ -82,6 +82,11 @@ def _trials(config: StudyConfig) -> dict[tuple[str, int], Trial]:
     def folder(name: str, seed: int) -> Path:
         return config.out / "runs" / first_named[name] / f"seed-{seed}"
 
+    def question(name: str) -> object:
+        options = config.training(config.kept[name])
+        return options.task, options.positive, options.order, options.numeric, options.where, options.transfer
+
+    questions = {name: question(name) for name in config.kept}
     trials = {}
     for repeat in config.repeats:
         seed = repeat["seed"]
@@ -90,7 +95,8 @@ def _trials(config: StudyConfig) -> dict[tuple[str, int], Trial]:
             options = config.training(
                 {"wandb_group": group, **values, **start, **repeat, "out": folder(name, seed)}
             )
-            options = keeping_positive(options, options.out.parent)
+            alike = (folder(other, seed).parent for other in questions if questions[other] == questions[name])
+            options = keeping_positive(options, options.out.parent, *alike)
             title = f"{first_named[name]} (seed {seed})"
             trials[name, seed] = Trial(title, options, encoder_only=first_named[name] not in finished)
     return trials

@@ -6,14 +6,15 @@ from collections.abc import Iterable, Iterator
 from embryo_dist.data.task import choose_task
 from embryo_dist.distributed.launch import Metrics
 from embryo_dist.runs import Run, validation_score
-from embryo_dist.shards.reading import Shards
+from embryo_dist.shards.reading import Shards, open_shards
 from embryo_dist.tables import read_table
 from embryo_dist.targets.scores import Scores, from_table
 
 
 def validation_scores(run: Run, shards: Shards) -> list[Scores]:
     """The probe's, at the epoch that the run keeps."""
-    return from_table(choose_task(shards, run.config()).targets, read_table(run.validation_file))
+    task = choose_task(open_shards(shards.location), run.config())  # A plan's shards have been read already.
+    return from_table(task.targets, read_table(run.validation_file))
 
 
 def validations(run: Run) -> list[Metrics]:
