@@ -50,9 +50,37 @@ def _any(_: Path) -> bool:
     return True
 
 
+def figure_mark(path: Path) -> str:
+    """In a figure's metadata. It holds the name, so that a copy under another name is the user's."""
+    return f"embryo-dist figure {path.name}"
+
+
+def _is_figure(path: Path) -> bool:
+    return _begins(rb".*" + re.escape(figure_mark(path).encode(errors="replace")))(path)
+
+
+FIGURES: dict[str, Recogniser] = {
+    f"figures/*{kind}.{suffix}": _is_figure
+    for kind in (
+        "roc",
+        "precision_recall",
+        "decision_curve",
+        "confusion",
+        "scatter",
+        "reliability",
+        "tsne",
+        "training",
+    )
+    for suffix in ("svg", "png")
+}
 _PAGE = _begins(rb'<!DOCTYPE html>.*"Content-Security-Policy".*<link rel="icon" href="data:,">')
 _PREDICTIONS = _begins(rb"embryo,patient,(cycle,)?(slide,)?split,([^,\n]*_|)label,.*score,.*prediction")
-_REPORT = {"results.json": _begins(rb'\{\s*"task"'), "predictions.csv": _PREDICTIONS, "report.html": _PAGE}
+_REPORT = {
+    "results.json": _begins(rb'\{\s*"task"'),
+    "predictions.csv": _PREDICTIONS,
+    "report.html": _PAGE,
+    **FIGURES,
+}
 _TRAINING: dict[str, Recogniser] = {
     "metrics.jsonl": _any,
     "model.safetensors": _begins(rb'.{8}\{"__metadata__"'),
@@ -69,6 +97,7 @@ RUN = Output(
         "validation.csv": _PREDICTIONS,
         "predictions.csv": _PREDICTIONS,
         "report.html": _PAGE,
+        **FIGURES,
         "results.json": _begins(rb'\{(\}|\s*"task")'),
     },
     marks=("shards.sha256",),
@@ -125,6 +154,17 @@ EVALUATION = Output(
     _REPORT,
     marks=("results.json", "predictions.csv"),
 )
+RECALIBRATION = Output(
+    "a recalibrated model",
+    "`evaluate --recalibrate`",
+    {
+        "recalibration.json": _begins(rb'\{\s*"model"'),
+        "model.safetensors": _TRAINING["model.safetensors"],
+        "images.csv": _any,
+        **CROSSVAL.files,
+    },
+    marks=("recalibration.json",),
+)
 SHARDS = Output(
     "shards",
     "`shards build`",
@@ -170,7 +210,7 @@ WORKSPACES = Output(
     dict.fromkeys(("training.json", "sweep.json", "throughput.json"), _begins(rb'\{\s*"section"')),
 )
 
-_EXCLUSIVE = (RUN, DETECTOR, SWEEP, STUDY, CROSSVAL, COMPARISON, EVALUATION, SHARDS, EMBEDDING)
+_EXCLUSIVE = (RUN, RECALIBRATION, DETECTOR, SWEEP, STUDY, CROSSVAL, COMPARISON, EVALUATION, SHARDS, EMBEDDING)
 """No two of these share a folder. A run holds an evaluation's files too, so it comes first."""
 
 

@@ -16,7 +16,7 @@ from embryo_dist.comparison.sensitivity import by_patient, summarise
 from embryo_dist.config.comparison import CompareConfig
 from embryo_dist.config.schema import read_yaml, to_yaml
 from embryo_dist.distributed.world import alone
-from embryo_dist.evaluation.checks import shards_for
+from embryo_dist.evaluation.checks import described, shards_for
 from embryo_dist.files import write_text
 from embryo_dist.models.saved import load_model
 from embryo_dist.outputs import COMPARISON, claimed
@@ -51,7 +51,7 @@ def compare(config: CompareConfig) -> Comparison:
 
 def _compare(config: CompareConfig, runs: Sequence[ModelSource], shards: Shards, page: Path) -> None:
     models = [load_model(run.file) for run in runs]
-    cards = [model.card for model in models]
+    cards = [described(run) for run in runs]
     selection = select(runs, cards, shards, config)
     say(f"A is {runs[0].path}, and B is {runs[1].path}.")
     for note in selection.notes:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from embryo_dist.config.schema import POSITIONAL, AbsolutePath, Location, record
 from embryo_dist.config.shards import SourceOptions, Words
 from embryo_dist.errors import UserError
@@ -14,6 +16,9 @@ class ReportOptions:
     """Label columns to break the results down by, such as a clinic or an age."""
     against: Words = ()
     """Columns to compare the model with: numbers, letters, Gardner grades, or COLUMN=BEST,...,WORST."""
+    raters: Words = ()
+    """Columns of other graders' labels, to report agreement with. With several tasks, TASK=COLUMN, unless
+    the column holds Gardner grades."""
     aggregate: str | None = None
     """Also report on the mean score of the samples that share this column's value: `slide`, for tiles."""
     unrelated_ids: bool = False
@@ -30,12 +35,23 @@ class EvaluateConfig(ReportOptions):
     """Which embryos to report on. `auto` is all of them, in shards that are new to the models."""
     where: Words = ()
     """COLUMN=VALUE, or COLUMN=VALUE,VALUE for either: report only on the embryos that meet all of these."""
+    recalibrate: bool = False
+    """Write a copy of the model that is calibrated on these embryos, with a cross-fitted report on it."""
+    sensitivity: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """With --recalibrate and two classes, set the threshold that finds this share of the positives.
+    Default: the model's own --sensitivity, if it had one."""
     out: AbsolutePath | None = None
     """Where to write. Default: the run itself on its own shards, else in evaluations/ beside the model."""
 
     def __post_init__(self) -> None:
         _check_runs(self.runs)
         check_conditions(self.where)
+        if self.sensitivity and not self.recalibrate:
+            raise UserError("--sensitivity sets a new threshold, which makes a new model: add --recalibrate.")
+        if self.recalibrate and len(self.runs) > 1:
+            raise UserError(
+                "--recalibrate takes one run, cross-validation or model file: name one at a time."
+            )
 
 
 @record

@@ -1,5 +1,7 @@
 """What is refused before any scoring: unsuitable shards, and columns that cannot be read."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from embryo_dist.config.evaluation import ReportOptions
@@ -7,7 +9,8 @@ from embryo_dist.config.preprocessing import Preprocessing
 from embryo_dist.config.schema import to_values
 from embryo_dist.data.task import Task, choose_time
 from embryo_dist.errors import UserError
-from embryo_dist.models.saved import Card
+from embryo_dist.evaluation.raters import read_ratings
+from embryo_dist.models.saved import Card, load_card
 from embryo_dist.runs import ModelSource
 from embryo_dist.shards.channels import converted
 from embryo_dist.shards.reading import Shards, open_shards
@@ -15,7 +18,9 @@ from embryo_dist.targets.columns import column, grades, groups
 from embryo_dist.targets.target import Target
 
 
-def check_report_options(shards: Shards, options: ReportOptions) -> None:
+def check_report_options(shards: Shards, options: ReportOptions, targets: Sequence[Target] = ()) -> None:
+    if targets:
+        read_ratings(shards.samples, targets, options.raters)
     for name in options.subgroups:
         groups(shards.samples, name)
     for wanted in options.against:
@@ -77,6 +82,12 @@ def shards_for(source: ModelSource, data: str | None) -> Shards:
     if "://" not in location and not Path(location).exists():
         raise UserError(f"{source.path} trained on {location}, which is gone: name the shards with --data.")
     return open_shards(location)
+
+
+def described(source: ModelSource) -> Card:
+    """A model's card, for a page. Before 0.4.0, that of a frozen encoder named a method that never ran."""
+    card = load_card(source.file)
+    return replace(card, method="frozen") if source.run and source.run.config().unfreeze == 0 else card
 
 
 def targets_of(card: Card) -> tuple[Target, ...]:

@@ -72,5 +72,7 @@ def baseline(scores: Scores) -> dict[str, Any]:
 
 def _bases(scores: Scores) -> dict[str, Basis]:
     if not len(scores):
-        return dict.fromkeys(scores.target.titles, Basis(0, f"there are no labelled {scores.noun}s"))
+        return dict.fromkeys(
+            scores.target.titles | scores.target.headline, Basis(0, f"there are no labelled {scores.noun}s")
+        )
     return scores.target.bases(scores)

@@ -1,7 +1,8 @@
 """The record of what a model has seen, through every `--init` ancestor: patients, and hashes of images.
 
 It is a table. A row says that a `patient` of some `shards` served in a `split`, and gives the `hash` of one
-of her images. A run keeps it in images.csv, and lists its patients in patients.csv.
+of her images. A run keeps it in images.csv, and lists its patients in patients.csv. A recalibrated model
+has an images.csv too, in which the patients who calibrated it count as validation.
 """
 
 import hashlib
@@ -25,7 +26,7 @@ UNKNOWN = "unknown"
 
 def record_of(samples: pd.DataFrame, shards: Shards) -> pd.DataFrame:
     """The record of having used these samples. On the same shards ids are enough, so it has no hashes yet."""
-    return _record(samples[["patient", "split"]].drop_duplicates().assign(shards=_name(shards)))
+    return _record(samples[["patient", "split"]].drop_duplicates().assign(shards=shards_name(shards)))
 
 
 def unknown_record() -> pd.DataFrame:
@@ -37,12 +38,7 @@ def read_record(model: Path, shards: Shards) -> pd.DataFrame:
     """What a run or a model file has seen, ready to be compared with `shards`."""
     source = find_model(model)
     if not (run := source.run) or not (run.patients_file.exists() or run.images_file.exists()):
-        trained = {
-            training_digest(shards, all_patients=True): shards.samples.assign(split="train"),
-            training_digest(shards): shards.samples,
-        }
-        known = record_of(trained.get(load_card(source.file).trained_on or "", shards.samples[:0]), shards)
-        return pd.concat([known, unknown_record()], ignore_index=True)
+        return _without_run(source.file, shards)
     record = read_table(run.images_file) if run.images_file.exists() else _recovered(run, shards, ())
     if run.patients_file.exists():
         listed = read_table(run.patients_file).merge(patient_list(record), how="left", indicator=True)
@@ -62,7 +58,7 @@ def training_digest(shards: Shards, all_patients: bool = False) -> str:
 
 
 def is_of(record: pd.DataFrame, shards: Shards) -> pd.Series:
-    return record["shards"] == _name(shards)
+    return record["shards"] == shards_name(shards)
 
 
 def with_hashes(record: pd.DataFrame, shards: Shards) -> pd.DataFrame:
@@ -72,6 +68,24 @@ def with_hashes(record: pd.DataFrame, shards: Shards) -> pd.DataFrame:
     rows = np.flatnonzero(shards.samples["patient"].isin(served["patient"]))
     images = shards.samples[["patient"]].iloc[rows].assign(hash=image_hashes(shards, rows))
     return pd.concat([record[~here], _record(served.merge(images))], ignore_index=True)
+
+
+def _without_run(file: Path, shards: Shards) -> pd.DataFrame:
+    """The record that lies beside a recalibrated model, or else the little that a model file knows."""
+    card, beside = load_card(file), Run(file.parent).images_file
+    record = unknown_record()
+    if card.recalibrated_on and file == Run(file.parent).model_file and beside.is_file():
+        kept = read_table(beside)
+        record = kept if set(card.recalibrated_on) <= set(kept.get("shards", ())) else record
+    known = []
+    if (record["split"] == UNKNOWN).any():
+        if card.trained_on == training_digest(shards):
+            known.append(shards.samples)
+        elif card.trained_on == training_digest(shards, all_patients=True):
+            known.append(shards.samples.assign(split="train"))
+    if shards_name(shards) in card.recalibrated_on and not is_of(record, shards).any():
+        known.append(shards.samples.assign(split="val"))  # It may have been any of them.
+    return pd.concat([*(record_of(each, shards) for each in known), record], ignore_index=True)
 
 
 def _recovered(run: Run, at_hand: Shards, descendants: tuple[Path, ...]) -> pd.DataFrame:
@@ -103,7 +117,7 @@ def _own_shards(run: Run) -> Shards | None:
     return shards if run.is_on(shards.fingerprint) else None
 
 
-def _name(shards: Shards) -> str:
+def shards_name(shards: Shards) -> str:
     return shards.fingerprint[:16]
 
 

@@ -13,6 +13,13 @@ from embryo_dist.targets.target import Basis
 from embryo_dist.targets.transfer import Transfer
 
 
+def without_discarded(scores: Scores) -> Scores:
+    """All of them, unless the target is a transfer's outcome."""
+    if not isinstance(scores.target, Transfer):
+        return scores
+    return scores.take((scores.samples[scores.target.transfer] != "").to_numpy())
+
+
 def assess_transfers(scores: Scores, target: Transfer) -> dict[str, Any]:
     """`scores` include the embryos that share an outcome."""
     scores = scores.take((scores.samples[target.name] != "").to_numpy())

@@ -41,6 +41,8 @@ class Card:
     covariates: tuple[Covariate, ...] = ()
     trained_on: str | None = None
     """One SHA-256 of the whole training split, by which the model knows its own shards and no one in them."""
+    recalibrated_on: tuple[str, ...] = ()
+    """Likewise, a hash of each set of shards on which it was recalibrated."""
 
 
 class Model(nn.Module):

@@ -13,13 +13,14 @@ from embryo_dist.inference.ensemble import question
 from embryo_dist.models.saved import load_card
 from embryo_dist.outputs import EVALUATION, RUN, claimed
 from embryo_dist.reports.inputs import gather_inputs
+from embryo_dist.reports.recalibrate import recalibrate
 from embryo_dist.reports.report import write_report
 from embryo_dist.reports.side_by_side import write_side_by_side
 from embryo_dist.runs import ModelSource, Run, find_models
 
 
 def evaluate(config: EvaluateConfig) -> dict[str, Any]:
-    """Write report.html, predictions.csv and results.json, and return what the last holds."""
+    """Write report.html, figures/, predictions.csv and results.json, and return what the last holds."""
     named = [_finished(path) for path in config.runs]
     sources = [source for members in named for source in members]
     _check_one_task(sources)
@@ -30,14 +31,17 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
             config,
             subgroups=config.subgroups or trained.subgroups,
             against=config.against or trained.against,
+            raters=config.raters or trained.raters,
             aggregate=config.aggregate or trained.aggregate,
         )
     found = iter(select(sources, shards, config.split, config.unrelated_ids, config.where))
     selections = [[next(found) for _ in members] for members in named]
     first, owners = selections[0][0], [members[0].owner for members in named]
-    check_report_options(first.task.shards, config)
+    check_report_options(first.task.shards, config, first.task.targets)
+    if config.recalibrate:
+        return recalibrate(selections[0], config, config.out or _default_folder(owners, first, config))
     own_folder = home.folder if home and len(sources) == 1 and not config.where else None
-    out = config.out or own_folder or _default_folder(owners, first)
+    out = config.out or own_folder or _default_folder(owners, first, config)
     in_place = own_folder and own_folder.resolve() == out.resolve()
     with claimed(RUN if in_place else EVALUATION, out, [shards.location]):
         if not in_place:
@@ -64,10 +68,12 @@ def _check_one_task(sources: list[ModelSource]) -> None:
             )
 
 
-def _default_folder(owners: list[Path], first: Selection) -> Path:
+def _default_folder(owners: list[Path], first: Selection, config: EvaluateConfig) -> Path:
     shards = first.task.shards
     subject = "\n".join([shards.fingerprint, first.split, *map(str, owners), *first.where])
     name = Path(shards.location).name if len(owners) == 1 else "side-by-side"
+    if config.recalibrate:
+        name, subject = f"{name}-recalibrated", f"{subject}\n{config.sensitivity}"
     digest = hashlib.sha256(subject.encode()).hexdigest()[:8]
     return (first.source.crossval or first.source.file.parent) / "evaluations" / f"{name}-{digest}"
 

@@ -1,18 +1,19 @@
-"""The report's figures. Each is returned as the `src` of an image, or None if there is nothing to draw."""
+"""The report's figures. Each is None if there is nothing to draw."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
-from sklearn.metrics import roc_curve
+from sklearn.metrics import precision_recall_curve, roc_curve
 from torch import Tensor
 
-from embryo_dist.reports.page import COLOURS, GREY, plot
+from embryo_dist.reports.page import COLOURS, GREY, Plot
 from embryo_dist.stats.concordance import weighted_auc
 from embryo_dist.targets.scores import Scores
 from embryo_dist.targets.target import Target
@@ -21,7 +22,7 @@ FEWEST_MAPPED, MOST_MAPPED = 5, 1000
 MOST_LOSS_POINTS = 500
 
 
-def roc(runs: Mapping[str, Scores]) -> str | None:
+def roc(runs: Mapping[str, Scores]) -> Plot | None:
     """A curve for each run's positive class; for one run with more than two classes, for each class."""
     curves = {name: (scores.observed == 1, scores.score) for name, scores in runs.items()}
     first = next(iter(runs.values()))
@@ -43,27 +44,85 @@ def roc(runs: Mapping[str, Scores]) -> str | None:
             operating = [first.predictions[first.labels == label].mean() for label in (0, 1)]
             axes.plot(*operating, "o", color=COLOURS[1])
 
-    return plot(draw) if curves else None
+    return Plot(draw) if curves else None
 
 
-def reliability(runs: Sequence[Sequence[Mapping[str, Any]]], target: Target) -> str | None:
+def precision_recall(scores: Scores) -> Plot | None:
+    positive = scores.observed == 1
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        precision, recall, _ = precision_recall_curve(positive, scores.score)
+        axes.step(recall, [*precision[:-1], precision[-2]], where="post", linewidth=1.8)
+        axes.axhline(positive.mean(), linestyle="--", color=GREY, linewidth=0.9)
+        axes.set(xlabel="Sensitivity (recall)", ylabel="Precision", xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+
+    return Plot(draw) if 0 < positive.sum() < len(positive) else None
+
+
+def decision_curve(points: Sequence[Mapping[str, Any]]) -> Plot | None:
+    """With a band for the model's intervals. Only the part around and above zero is of interest."""
+    most = max((point[name] for point in points for name in ("model", "treat_all")), default=0)
+
+    def draw(figure: Figure) -> None:
+        axes = figure.subplots()
+        _curve(axes, points, "threshold", "model", label="Model")
+        _curve(axes, points, "threshold", "covariates", label="Columns alone")
+        _curve(axes, points, "threshold", "treat_all", label="Treat all", color=GREY)
+        _curve(axes, points, "threshold", "treat_none", label="Treat none", color=GREY, linestyle="--")
+        if band := [(point["threshold"], *ends) for point in points if (ends := point["intervals"]["model"])]:
+            across, low, high = np.transpose(band)
+            axes.fill_between(across, low, high, color=COLOURS[0], alpha=0.15, linewidth=0)
+        axes.set(
+            xlabel="Threshold probability", ylabel="Net benefit", xlim=(0, 1), ylim=(-most / 5, 1.3 * most)
+        )
+        axes.legend(loc="upper right", ncols=2, columnspacing=1).set_in_layout(False)
+
+    return Plot(draw) if most > 0 else None
+
+
+def confusion(counts: Sequence[Sequence[int]], target: Target) -> Plot | None:
+    """Each row is shaded by its own shares."""
+    table, places = np.array(counts), np.arange(len(counts))
+
+    def draw(figure: Figure) -> None:
+        axes, shares = figure.subplots(), table / table.sum(1, keepdims=True).clip(min=1)
+        shades = LinearSegmentedColormap.from_list("", ["#f4f6f9", "#7fb0cc"])
+        axes.pcolor(places, places, shares, cmap=shades, vmin=0, vmax=1, edgecolors="white", linewidth=2)
+        for (row, column), count in np.ndenumerate(table):
+            size = min(12, 80 / len(table))
+            axes.text(column, row, str(count), ha="center", va="center", size=size, in_layout=False)
+        crowded = max(map(len, target.classes)) * len(table) > 36
+        axes.set_xticks(places, target.classes, rotation=90 * crowded)
+        axes.set_yticks(places, target.classes)
+        axes.set(xlabel="Prediction", ylabel="Label", frame_on=False)
+        axes.tick_params(length=0)
+        axes.invert_yaxis()
+
+    return Plot(draw) if table.sum() else None
+
+
+def reliability(runs: Mapping[str, Sequence[Mapping[str, Any]]], target: Target) -> Plot | None:
     """A line through each run's bins, with their intervals if there is one run."""
+    first = next(iter(runs.values()))
 
     def draw(figure: Figure) -> None:
         if target.positive:
             axes = _unit_square(figure, "Mean score", f"Share that is {target.positive}")
         else:
-            axes = _diagonal(figure, "Mean score", f"Mean {target.name}", runs[0][0]["score"])
-        for bins in runs:
+            axes = _diagonal(figure, "Mean score", f"Mean {target.name}", first[0]["score"])
+        for bins in runs.values():
             _curve(axes, bins, "score", "observed", marker="o", markersize=5)
-        for each in runs[0] if len(runs) == 1 else ():
-            if each["interval"]:
-                axes.vlines(each["score"], *each["interval"], color=COLOURS[0], linewidth=1, alpha=0.4)
+        if len(runs) == 1:
+            ranges = [(each["score"], *each["interval"]) for each in first if each["interval"]]
+            axes.vlines(*np.reshape(ranges, (-1, 3)).T, color=COLOURS[0], linewidth=1, alpha=0.4)
+        elif len(runs) <= len(COLOURS):
+            axes.legend(axes.lines[1:], list(runs), loc="upper left").set_in_layout(False)
 
-    return plot(draw) if len(runs[0]) > 1 else None
+    return Plot(draw) if len(first) > 1 else None
 
 
-def scatter(scores: Scores) -> str | None:
+def scatter(scores: Scores) -> Plot | None:
     """Each sample's number (or a random thousand's) against its estimate."""
     shown = scores.take(np.random.default_rng(0).permutation(len(scores))[:MOST_MAPPED])
 
@@ -71,10 +130,10 @@ def scatter(scores: Scores) -> str | None:
         axes = _diagonal(figure, "Estimate", scores.target.name, shown.score[0])
         axes.scatter(shown.score, shown.labels, s=16, alpha=0.6, linewidths=0)
 
-    return plot(draw) if len(scores) else None
+    return Plot(draw) if len(scores) else None
 
 
-def tsne(scores: Scores, features: Tensor) -> str | None:
+def tsne(scores: Scores, features: Tensor) -> Plot | None:
     """The encoder's `features` of these samples (or of a random thousand), by class."""
     chosen = np.random.default_rng(0).permutation(np.flatnonzero(~np.isnan(scores.labels)))[:MOST_MAPPED]
     points, shown = features[chosen].double().numpy(), scores.take(chosen)
@@ -108,10 +167,10 @@ def tsne(scores: Scores, features: Tensor) -> str | None:
         )
         figure.legend(marks, [*reversed(classes), "misclassified"], loc="outside right upper")
 
-    return plot(draw, 7.5, 4.4)
+    return Plot(draw, 7.5, 4.4)
 
 
-def training_curves(lines: Sequence[Mapping[str, Any]]) -> str | None:
+def training_curves(lines: Sequence[Mapping[str, Any]]) -> Plot | None:
     """The loss and the validation figures of a run's metrics.jsonl."""
     steps = [line for line in lines if "loss" in line]
     steps = steps[:: 1 + len(steps) // MOST_LOSS_POINTS]
@@ -136,7 +195,7 @@ def training_curves(lines: Sequence[Mapping[str, Any]]) -> str | None:
                 axes.set_axis_off()
                 axes.text(0.5, 0.5, "No figure was logged.", ha="center", color=GREY)
 
-    return plot(draw, 9, 3) if steps else None
+    return Plot(draw, 9, 3) if steps else None
 
 
 def _unit_square(figure: Figure, across: str, up: str) -> Axes:

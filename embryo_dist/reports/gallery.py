@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from embryo_dist.evaluation.transfers import without_discarded
 from embryo_dist.inference.gradcam import grad_cam, overlay, visible
 from embryo_dist.reports.inputs import ReportInputs
 from embryo_dist.reports.page import picture
@@ -25,7 +26,7 @@ class Case:
 
 def gallery(inputs: ReportInputs, target: int, count: int, *, right: bool) -> list[Case]:
     """Out of fold, each map is that of the sample's own fold. An ensemble's are those of its first model."""
-    scores = inputs.test[target].labelled()
+    scores = without_discarded(inputs.test[target]).labelled()
     cases = scores.take(_order(scores, right)[:count])
     pixels = inputs.selections[0].task.shards.read(cases.samples.index.to_numpy())
     models = (

@@ -3,7 +3,9 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,21 +66,37 @@ def write_page(template: Path, out: Path, manifest: Manifest, **context: Any) ->
     write_text(out, pages.get_template(template.name).render(version=__version__, **context))
 
 
-def plot(draw: Callable[[Figure], object], width: float = 4.4, height: float = 3.7) -> str:
-    """What `draw` puts on a figure of this size in inches, as the `src` of an image."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
-        figure = Figure((width, height), layout="constrained")
-        draw(figure)
-        figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return _inline("svg+xml", svg)
+@dataclass(frozen=True)
+class Plot:
+    """What `draw` puts on a figure of this size in inches. As text, it is the `src` of an image."""
+
+    draw: Callable[[Figure], object]
+    width: float = 4.4
+    height: float = 3.7
+
+    @contextmanager
+    def drawn(self) -> Iterator[Figure]:
+        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
+            figure = Figure((self.width, self.height), layout="constrained")
+            self.draw(figure)
+            yield figure
+
+    def __str__(self) -> str:
+        with self.drawn() as figure:
+            figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+        return inline("svg+xml", svg)
+
+
+def plot(draw: Callable[[Figure], object], width: float, height: float) -> str:
+    return str(Plot(draw, width, height))
 
 
 def picture(pixels: NDArray[np.uint8]) -> str:
     """Grey [height, width] or colour [height, width, 3] pixels, as the `src` of an image."""
     Image.fromarray(pixels).save(jpeg := io.BytesIO(), "JPEG", quality=88)
-    return _inline("jpeg", jpeg)
+    return inline("jpeg", jpeg)
 
 
-def _inline(kind: str, image: io.BytesIO) -> str:
+def inline(kind: str, image: io.BytesIO) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(image.getvalue()).decode()}"

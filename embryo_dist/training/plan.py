@@ -82,6 +82,7 @@ def plan(config: TrainConfig, ranks: int | None = None) -> Plan:
     rows = task.rows("train") if task and supervised else np.flatnonzero(shards.samples["split"] == "train")
     if len(rows) < 2:
         raise UserError("The training split has fewer than two samples: build the shards from more embryos.")
+    check_report_options(shards, config, task.targets if task else ())
     _check_options(config, shards)
     backbone = plan_backbone(config, shards.shape)
 
@@ -139,7 +140,6 @@ def _check_splits(location: str, _fingerprint: str) -> None:
 
 
 def _check_options(config: TrainConfig, shards: Shards) -> None:
-    check_report_options(shards, config)
     if config.engine != "ddp" and not importlib.util.find_spec("deepspeed"):
         raise UserError(f"--engine {config.engine} needs DeepSpeed: install embryo-dist's `deepspeed` extra.")
     if config.albumentations is not None:

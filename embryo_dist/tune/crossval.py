@@ -64,7 +64,7 @@ def check_crossval(config: CrossvalConfig) -> list[Plan]:
         read_folds(config.out)  # Refuses a newer format.
     names = fold_names(open_shards(config.data).samples, config)
     plans = [_plan_fold(config, fold, name) for fold, name in enumerate(names)]
-    check_report_options(plans[0].shards, config)
+    check_report_options(plans[0].shards, config, plans[0].card.targets)
     if len({tuple(map(str, job.card.targets)) for job in plans}) > 1:
         raise UserError(
             "The folds have different classes: merge the rarest when building the shards, or use --where."
@@ -74,7 +74,12 @@ def check_crossval(config: CrossvalConfig) -> list[Plan]:
 
 def _plan_fold(config: CrossvalConfig, fold: int, name: str) -> Plan:
     own = {"fold": fold, "out": fold_folder(config.out, fold)}
-    unreported: dict[str, Any] = {"subgroups": (), "against": (), "aggregate": None}  # They may change.
+    unreported: dict[str, Any] = {
+        "subgroups": (),
+        "against": (),
+        "raters": (),
+        "aggregate": None,
+    }  # They may change.
     # A frozen encoder has no steps to share out, or to log.
     stepless = {"devices": 1, "wandb": "disabled"} if config.unfreeze == 0 else {}
     options = config.training(own | unreported | stepless)

@@ -40,11 +40,11 @@ def test_the_page_the_results_and_the_predictions_agree(finished):
     }
     assert results["splits"]["test"] == {"patients": 9, "counts": {"nonviable": 18, "viable": 18}}
     page, test = open_page(run.report_file), results["test"]
-    for name in Binary.titles:
+    for name in (*Binary.titles, "npv", "calibration_intercept"):
         assert "{:.3f} {:.3f} to {:.3f}".format(test[name], *test["intervals"][name]) in page.text
     for words in ("Against grade", "south small", "synthetic", "not a medical device"):
         assert words in page.text
-    assert sum(source.startswith("data:image/svg") for source in page.images) == 3
+    assert sum(source.startswith("data:image/svg") for source in page.images) == 6
 
 
 def test_the_saved_model_gives_the_predictions(finished, home):
@@ -154,4 +154,4 @@ def test_a_lost_report_is_made_again_without_training(blob_shards, tmp_path):
         file.unlink()
     assert train(config) == results
     assert run.model_file.stat().st_mtime_ns == written
-    assert sum(source.startswith("data:image/svg") for source in open_page(run.report_file).images) == 4
+    assert sum(source.startswith("data:image/svg") for source in open_page(run.report_file).images) == 7
