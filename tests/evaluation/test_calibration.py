@@ -11,10 +11,10 @@ from embryo_dist.targets.scores import Scores
 from tests.evaluation.simulating import binary, clustered
 
 
-def statsmodels(labels, score, weight=None, **options):
+def statsmodels(labels, score, **options):
     odds, family = logit(score), sm.families.Binomial()
-    slope = sm.GLM(labels, sm.add_constant(odds), family, freq_weights=weight)
-    intercept = sm.GLM(labels, np.ones(len(odds)), family, offset=odds, freq_weights=weight)
+    slope = sm.GLM(labels, sm.add_constant(odds), family)
+    intercept = sm.GLM(labels, np.ones(len(odds)), family, offset=odds)
     return slope.fit(**options), intercept.fit(**options)
 
 
@@ -23,10 +23,10 @@ def test_each_resamples_slope_and_intercept_equal_statsmodels(stretch, shift):
     random = np.random.default_rng(0)
     odds = random.normal(0, 1.5, 80)
     labels, score = (random.random(80) < expit(odds)).astype(float), expit(stretch * odds + shift)
-    weights = random.integers(0, 4, (5, 80)).astype(float)
+    weights = random.integers(0, 4, (5, 80))
     found = logistic_line(labels, score, weights)
     for draw, weight in enumerate(weights):
-        slope, intercept = statsmodels(labels, score, weight, method="bfgs", gtol=1e-10, maxiter=1000)
+        slope, intercept = statsmodels(labels.repeat(weight), score.repeat(weight))
         assert found["slope"][draw] == pytest.approx(slope.params[1], rel=1e-5)
         assert found["intercept"][draw] == pytest.approx(intercept.params[0], abs=1e-5)
 

@@ -31,11 +31,11 @@ def predicted(run, shards, split):
 @pytest.mark.parametrize(
     ("kind", "metrics", "drawn", "absent"),
     [
-        ("binary", ("auc", "npv"), CURVES, ("Concordance 0", "Transfers")),
+        ("binary", ("precision", "npv"), CURVES, ("Concordance 0", "Transfers")),
         ("multiclass", ("auc", "f1"), CURVES, ("NPV", "raters", "Columns alone")),
         ("ordinal", ("concordance", "kappa"), {"confusion", "reliability"}, ("NPV", "Decision", "threshold")),
         ("numeric", ("concordance", "mae"), {"scatter", "reliability"}, ("AUC", "Brier", "Confusion")),
-        ("folds", ("auc", "npv"), CURVES, ("Validation",)),
+        ("folds", ("precision", "npv"), CURVES, ("Validation",)),
     ],
 )
 def test_a_page_says_once_what_applies_to_its_task(trained, kind, metrics, drawn, absent):
@@ -102,7 +102,7 @@ def test_the_cohort_is_described_and_no_one_is_named(trained, study_shards, kind
 
 
 def test_an_ensemble_is_tested_on_the_blind_split(trained, tmp_path):
-    results = evaluate(EvaluateConfig(runs=[trained("folds").folder], out=tmp_path))
+    results = evaluate(EvaluateConfig(runs=[trained("folds").folder], raters="second_look", out=tmp_path))
     text = open_page(tmp_path / "report.html").text
     assert "The ensemble of 3 folds, tested on 80 embryos of 20 patients" in text
     assert shown(results["test"]["raters"]["label"]["second_look"], "kappa") in text
