@@ -23,13 +23,15 @@ def calibration(scores: Scores) -> dict[str, Estimate]:
     The slope is that of the labels on the scores, and the intercept is fitted with the slope held at 1.
     For a probability both are logistic regressions on its log-odds, and otherwise they are linear ones.
     """
-    everyone, rarer = scores.count_patients(), scores.count_rarer()
+    everyone = scores.count_patients()
     excess = mean_draws(scores.patients, scores.score - scores.observed)
     found = {"overestimate": estimate(excess, everyone, "there are no labels")}
     if len(np.unique(scores.observed)) < 2:
         alike = Estimate(None, reason=f"no two {scores.noun}s differ in their labels")
         return found | dict.fromkeys(("calibration_slope", "calibration_intercept"), alike)
-    line, patients = (logistic_line, rarer) if scores.target.positive else (straight_line, everyone)
+    line, patients = (
+        (logistic_line, scores.count_rarer()) if scores.target.positive else (straight_line, everyone)
+    )
     draws = resample(scores.patients, lambda weights: line(scores.observed, scores.score, weights))
     return found | {f"calibration_{name}": _bounded(each, patients) for name, each in draws.items()}
 
