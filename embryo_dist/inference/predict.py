@@ -70,9 +70,8 @@ def predict(config: PredictConfig) -> pd.DataFrame:
     for model in models:
         readers[_preprocessing(model.card)].append(model)
     if (covariates := {each.name: each for card in cards for each in card.covariates}) and not config.labels:
-        raise UserError(
-            f"The model also predicts from {', '.join(covariates)}: give those columns in --labels."
-        )
+        columns = dict.fromkeys(each.gardner or each.name for each in covariates.values())
+        raise UserError(f"The model also predicts from {', '.join(columns)}: give those columns in --labels.")
     pictures = _check_out(config, list(readers))
 
     met: list[Met] = []
