@@ -31,6 +31,8 @@ from embryo_dist.targets.target import Target
 from embryo_dist.terminal import say
 
 TOLERANCE = 1e-3
+MOST_BYTES = 2**31
+"""Of one ONNX file."""
 
 
 class _Scorer(nn.Module):
@@ -61,6 +63,11 @@ def export(config: ExportConfig) -> Path:
 
     models = open_models(find_models(config.run), torch.device("cpu"))
     scorer, card = _Scorer(models).eval(), models[0].card
+    if (size := sum(parameter.nbytes for parameter in scorer.parameters())) >= MOST_BYTES:
+        raise UserError(
+            f"{config.run} has {size / 2**30:.1f} GiB of weights, and an ONNX file holds 2: use `predict`"
+            f"{', or export one fold' * (len(models) > 1)}."
+        )
     check_output(EXPORT, config.out)
     make_folder(config.out)
     say(f"Converting {card.backbone}, and checking it in ONNX Runtime.")

@@ -1,4 +1,4 @@
-"""`predict`, `evaluate` and `export` agree, for every kind of target and for a cross-validation's ensemble."""
+"""`predict`, `evaluate` and `export` agree, for every kind of target and for a cross-validation."""
 
 import json
 
@@ -216,3 +216,10 @@ def test_what_needs_one_model_says_which_to_name(study, tmp_path, capsys):
         assert main([*words, str(folder), out]) == 1
         assert f"name {folder}/folds/0" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_ensemble_too_large_for_one_file_is_refused(study, tmp_path, monkeypatch):
+    one = (study / "trained/folds/0/model.safetensors").stat().st_size
+    monkeypatch.setattr("embryo_dist.inference.export.MOST_BYTES", 2 * one)
+    with pytest.raises(UserError, match="or export one fold"):
+        export(ExportConfig(run=study / "trained", out=tmp_path))

@@ -21,6 +21,8 @@ MEAN = "mean_score"
 class Resampled:
     each: Sequence[Scores]
     """A run's, for each of its targets."""
+    as_ranked: bool = False
+    """Whether the mean leaves out the targets that have too few labels, as a trial's score does."""
 
     @cached_property
     def scores(self) -> Scores:
@@ -51,8 +53,10 @@ class Resampled:
         if len(self.each) == 1:
             return metric_draws(self.scores)
         firsts = [metric_draws(one.labelled(), one.patients)[one.target.metric] for one in self.each]
-        defined = [draws for draws in firsts if not np.isnan(draws[0])] or firsts
-        return dict(zip(self.titles, [*firsts, np.mean(defined, 0)], strict=True))
+        defined = {one: draws for one, draws in zip(self.each, firsts, strict=True) if not np.isnan(draws[0])}
+        steady = [draws for one, draws in defined.items() if not one.target.too_few(one.samples)]
+        counted = (self.as_ranked and steady) or list(defined.values()) or firsts
+        return dict(zip(self.titles, [*firsts, np.mean(counted, 0)], strict=True))
 
     def measure(self) -> dict[str, Any]:
         """As results.json would hold `titles`."""
@@ -69,7 +73,9 @@ def lead(pairs: Sequence[tuple[Resampled, Resampled]], metric: str) -> Estimate:
     if not pairs:
         return Estimate(None, reason="no seed has both runs")
     scores = pairs[0][0].scores
-    if not all(first.task == second.task and _alike(first.scores, second.scores) for first, second in pairs):
+    if not all(
+        first.task == second.task and all(map(_alike, first.each, second.each)) for first, second in pairs
+    ):
         return Estimate(None, reason="they were scored on different embryos or labels")
     if metric not in pairs[0][0].draws or metric not in pairs[0][1].draws:
         return Estimate(None, reason="it does not apply to both")
@@ -79,12 +85,13 @@ def lead(pairs: Sequence[tuple[Resampled, Resampled]], metric: str) -> Estimate:
         return found
     by_seed = stdtrit(len(pairs) - 1, 0.975) * differences[:, 0].std(ddof=1) / np.sqrt(len(pairs))
     below, above = np.hypot(np.subtract(found.interval, found.value), by_seed)
-    limit = np.inf if metric == "mae" else 1.0  # Of a difference between two shares.
+    limit = {"mae": np.inf, "kappa": 2.0}.get(metric, 1.0)  # The others are shares.
     return Estimate(
         found.value, (max(float(found.value - below), -limit), min(float(found.value + above), limit))
     )
 
 
 def _alike(first: Scores, second: Scores) -> bool:
+    first, second = first.labelled(), second.labelled()
     same_embryos = list(first.samples["embryo"]) == list(second.samples["embryo"])
     return same_embryos and np.array_equal(first.labels, second.labels)

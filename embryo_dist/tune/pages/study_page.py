@@ -94,6 +94,7 @@ def write_tables(
                 "rows": rows,
                 "titles": titles,
                 "tasks": list(dict.fromkeys(row.task for row in rows)),
+                "several": any(len(row.first.each) > 1 for row in rows),
                 "differences": differences,
                 **_figures(table, rows, shards),
             }

@@ -31,7 +31,7 @@ def write_sweep_page(
     numbers: list[int] = scored["trial"].tolist()
 
     def scores(number: int) -> Resampled:
-        return Resampled(validation_scores(state.run(number), shards))
+        return Resampled(validation_scores(state.run(number), shards), as_ranked=True)
 
     winner = scores(numbers[0])
     title = "mean score" if winner.metric == MEAN else winner.titles[winner.metric]
