@@ -18,12 +18,17 @@ def metric_draws(scores: Scores, everyone: ArrayLike | None = None) -> dict[str,
 
 
 def estimates(draws: Mapping[str, Floats], bases: Mapping[str, Basis]) -> dict[str, Estimate]:
-    return {
-        name: estimate(draws[name], basis.patients, basis.undefined)
-        if basis.trials is None
-        else estimate_share(draws[name], basis.patients, basis.undefined, basis.trials)
-        for name, basis in bases.items()
-    }
+    return {name: _estimate(draws[name], basis) for name, basis in bases.items()}
+
+
+def _estimate(draws: Floats, basis: Basis) -> Estimate:
+    plain = estimate(draws, basis.patients, basis.undefined)
+    if basis.trials is None or plain.interval is None:
+        return plain
+    least, span = basis.bounds[0], basis.bounds[1] - basis.bounds[0]
+    share = estimate_share((draws - least) / span, basis.patients, basis.undefined, basis.trials)
+    low, high = share.interval or (0, 1)
+    return replace(plain, interval=(least + span * low, least + span * high))
 
 
 def differences(

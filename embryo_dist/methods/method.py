@@ -29,7 +29,10 @@ class Method:
         return draw_paya(uniforms)
 
     def head(self, width: int, features: Callable[[], Tensor]) -> nn.Module:
-        """The layers between the encoder and the loss. `features()` gives those of some training samples."""
+        """The layers between the encoder and the loss. `features()` gives those of some training samples.
+
+        An epoch whose outputs all point one way counts as collapsed, so give them two dimensions at least.
+        """
         raise NotImplementedError
 
     def loss(self, outputs: Tensor, labels: Tensor, mine: slice) -> Tensor:

@@ -46,21 +46,21 @@ def fit_linear(
 
 
 def fit_scales(
-    logits: Floats, loss: Loss, unit: float = 1, priors: Floats | None = None
+    logits: Floats, loss: Loss, unit: float = 1, prior: tuple[Floats, float] | None = None
 ) -> tuple[Floats, Floats]:
     """For `logits` [parts, samples, width], the scales and shift whose sum has the least mean `loss`.
 
-    `unit` is a usual difference between two logits. `priors` [parts, 2] are each scale's mean and deviation.
+    `unit` is a usual difference between two logits. A `prior` has the scales' means and their deviation.
     """
     parts, count, width = logits.shape
     centres, unit = logits.mean(1), max(logits.std(1).max(), unit)
     given, start = torch.from_numpy(logits - centres[:, None]), torch.from_numpy(centres[0])
-    mean, deviation = torch.tensor(np.tile([1, np.inf], (parts, 1)) if priors is None else priors).T
+    means, deviation = prior or (np.ones(parts), np.inf)
 
     def posterior(point: Tensor) -> Tensor:
         scales, shift = point[:parts], start + unit * point[parts:]
-        prior = ((scales - mean) / deviation).square().sum() / 2
-        return loss(torch.tensordot(scales, given, 1) + shift) + prior / count
+        penalty = ((scales - torch.from_numpy(means)) / deviation).square().sum() / 2
+        return loss(torch.tensordot(scales, given, 1) + shift) + penalty / count
 
-    best = minimize(posterior, np.r_[mean, np.zeros(width)], [SCALES] * parts + [(-np.inf, np.inf)] * width)
+    best = minimize(posterior, np.r_[means, np.zeros(width)], [SCALES] * parts + [(-np.inf, np.inf)] * width)
     return best[:parts], centres[0] + unit * best[parts:] - best[:parts] @ centres

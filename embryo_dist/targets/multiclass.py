@@ -26,6 +26,8 @@ class Multiclass(Target):
     prevalence: tuple[float, ...] = ()
     """Each class's share of validation. The prediction is the class that is most above its share."""
 
+    usual_scale: ClassVar[float] = 0.3
+    """Many features part the training classes too well, most of all if the encoder has memorised them."""
     titles: ClassVar[dict[str, str]] = {
         "auc": "AUC",
         "accuracy": "Accuracy",

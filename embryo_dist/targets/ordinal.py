@@ -25,6 +25,7 @@ class Ordinal(Multiclass):
     cuts: tuple[float, ...] = ()
     """The scores above which the prediction is the next grade. Without them, it is the nearest grade."""
 
+    usual_scale: ClassVar[float] = 1
     titles: ClassVar[dict[str, str]] = ordered.TITLES | Multiclass.titles
 
     @property
@@ -110,7 +111,10 @@ class Ordinal(Multiclass):
         return ordered.metrics(scores, weights) | super().metrics(scores, weights)
 
     def bases(self, scores: Scores) -> dict[str, Basis]:
-        return super().bases(scores) | ordered.bases(scores)
+        """Percentiles would call a few embryos that are all graded rightly a certainty."""
+        bases = super().bases(scores) | ordered.bases(scores)
+        bounded = {"kappa": (-1, 1), "mae": (0, self.width - 1)}
+        return bases | {name: replace(bases[name], trials=np.inf, bounds=bounded[name]) for name in bounded}
 
 
 TARGET = Ordinal

@@ -12,6 +12,7 @@ import pandas as pd
 from embryo_dist.errors import UserError
 from embryo_dist.shards.reading import Shards
 from embryo_dist.targets.columns import UNKNOWN, column, parse_numbers, read_column
+from embryo_dist.terminal import counted
 
 MOST_EMBRYOS = 8
 DISCARDED = ("discard", "discarded")
@@ -50,10 +51,13 @@ def read_outcomes(shards: Shards, name: str, transfer: str, classes: tuple[str, 
     cells = cells.mask(blank & (cells == classes[0]) & (embryos["key"].map(coding) == "embryo"), "")
     cells = cells.mask(blank & ~embryos["written"].isin(["", *UNKNOWN]), embryos["written"])
 
-    notes = (f"Column {name} is read as {CODINGS[usual]}.", *_counted(embryos, transfers, cells, transfer))
+    notes: tuple[str, ...] = (
+        f"Column {name} is read as {CODINGS[usual]}.",
+        _summary(embryos, transfers, cells, transfer),
+    )
     if unplaced:
         notes += (
-            f"{unplaced} transferred embryos were rejected, and these shards do not say whose: their "
+            f"These shards name no patient for {counted(unplaced, 'rejected embryo')} of transfers, so those "
             "transfers count as smaller than they were. Build the shards again to mend that.",
         )
     return Outcomes(shards.samples["embryo"].map(cells), notes)
@@ -163,13 +167,12 @@ def _check_outcomes(embryos: pd.DataFrame, transfers: pd.DataFrame, name: str, t
     )
     refuse(~transfers["fits"], f"has a share for {name} that no number of embryos gives: correct it")
     # An embryo splits into twins now and then. Where that seems usual, the numbers are codes.
-    surplus, codes = amount > transfers["size"], "or if these are two codes, give them as"
-    usual = surplus.sum() > max(2, (amount > 0).sum() / 10)
+    usual = (amount > transfers["size"]).sum() > max(2, (amount > 0).sum() / 10)
     if usual or ((amount > 1).any() and not (embryos["amount"] == 0).any()):
         raise UserError(
             f"The numbers in {name} seem not to count implantations, as "
             f"{'many exceed their transfers in size' if usual else 'none is 0'}: list every transferred "
-            f"embryo and write 0 for a failure, {codes} --order {name}=YES,NO."
+            f"embryo and write 0 for a failure, or if they are two codes, add --order {name}=YES,NO."
         )
 
 
@@ -198,14 +201,15 @@ def _cells(transfers: pd.DataFrame, coding: pd.Series, classes: tuple[str, ...])
     return pd.Series(cells, transfers.index)
 
 
-def _counted(embryos: pd.DataFrame, transfers: pd.DataFrame, cells: pd.Series, transfer: str) -> list[str]:
+def _summary(embryos: pd.DataFrame, transfers: pd.DataFrame, cells: pd.Series, transfer: str) -> str:
     moved, known = embryos["id"] != "", embryos["imaged"] & (cells != "")
     used = transfers.loc[embryos["key"][moved & known].unique()]
     shared = embryos["key"][cells.str.match(SHARED)].nunique()
-    notes = [
-        f"{len(used)} transfers have an outcome, and in {shared} of them it is not known which embryos "
-        f"implanted. {(known & ~moved).sum()} embryos have no {transfer} and count as discarded."
-    ]
-    if absent := used["size"].sum() - (embryos["imaged"] & embryos["key"].isin(used.index)).sum():
-        notes.append(f"{absent} embryos of those transfers have no image, and count as average embryos.")
-    return notes
+    absent = used["size"].sum() - (embryos["imaged"] & embryos["key"].isin(used.index)).sum()
+    counts = {
+        "of those, with a shared outcome such as 1 of 2": shared,
+        "their embryos that have no image, and count as average ones": absent,
+        f"embryos with an outcome and no {transfer}, read as discarded": (known & ~moved).sum(),
+    }
+    details = "".join(f"; {what}: {count:,}" for what, count in counts.items() if count)
+    return f"Transfers with an outcome: {len(used):,}{details}."

@@ -57,10 +57,10 @@ class Scores:
 
     def count_rarer(self) -> int:
         """The patients on the smaller side of the most even cut between better and worse labels."""
-        spans = pd.Series(self.observed).groupby(self.patients).agg(["min", "max"]).apply(np.sort)
-        cuts = np.unique(self.observed)
-        below, others = (np.searchsorted(spans[end], cuts, "right") for end in spans)
-        return int(np.minimum(below, len(spans) - others).max(initial=0))
+        by_patient, cuts = pd.Series(self.observed).groupby(self.patients), np.unique(self.observed)
+        worst, best = np.sort(by_patient.min()), np.sort(by_patient.max())
+        below, above = worst.searchsorted(cuts, "right"), len(best) - best.searchsorted(cuts, "right")
+        return int(np.minimum(below, above).max(initial=0))
 
     def take(self, chosen: NDArray[Any]) -> Self:
         """Some of the samples, by position or by mask."""

@@ -31,7 +31,8 @@ class Basis:
     undefined: str
     """What it means if the metric has no value."""
     trials: float | None = None
-    """For a metric in 0..1, the most independent trials that it could be of. None for any other."""
+    """For a metric within `bounds`, the most independent trials that it could be of. None for any other."""
+    bounds: tuple[float, float] = (0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +74,8 @@ class Target:
     """Its metrics. Early stopping and sweeps go by the first."""
     output: ClassVar[str] = "probabilities"
     """What `activate` gives."""
+    usual_scale: ClassVar[float] = 1
+    """What calibration tends to multiply a readout of the images by."""
 
     @property
     def width(self) -> int:

@@ -18,9 +18,8 @@ from embryo_dist.stats.fitting import fit_scales
 from embryo_dist.targets.scores import Scores
 from embryo_dist.targets.target import Target
 
-SCALE_PRIORS = {"images": (0.3, 0.3), "covariates": (1.0, 0.3)}
-"""The mean and deviation of each part's scale in their sum, which matter while held-out samples are few.
-A readout of many features is too sure of itself, most of all if the encoder has memorised its samples."""
+SCALE_DEVIATION = 0.3
+"""Of the prior on each part's scale in a sum of readouts. It matters while held-out samples are few."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,11 +99,13 @@ def calibrate(
         return readouts[0], unfitted
 
     logits = np.stack([held_out.parts[part] for part in weights])
-    priors = np.array([SCALE_PRIORS[part] for part in weights]) if added else None
-    if priors is not None and samples[target.name].nunique() < 2:
-        scales, shift = priors[:, 0], np.zeros(target.width)
-    else:
-        scales, shift = fit_scales(logits, target.calibration_loss(samples), target.unit(samples), priors)
+    scales, shift = (
+        np.array([target.usual_scale if part == "images" else 1.0 for part in weights]),
+        np.zeros(1),
+    )
+    if not reason or samples[target.name].nunique() > 1:
+        prior = (scales, SCALE_DEVIATION) if added else None
+        scales, shift = fit_scales(logits, target.calibration_loss(samples), target.unit(samples), prior)
     weights = {part: scale * weights[part] for part, scale in zip(weights, scales, strict=True)}
     bias = scales @ np.stack([readout.bias for readout in readouts])
     if reason:
