@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from embryo_dist import ShardDataset, UserError, load_model, train
 from embryo_dist.shards.reading import open_shards
+from tests import packing
+from tests.targets.tables import clinic
 from tests.test_manual import ROOT, examples
 from tests.training.stepping import tiny
 
@@ -29,6 +31,32 @@ def test_a_dataset_gives_the_stored_pixels_and_their_labels(blob_shards):
     assert torch.equal(turned[-1][0], images[-1].fliplr()) and turned[-1][1] == 1 - labels[-1]
     with pytest.raises(UserError, match="did you mean train"):
         ShardDataset(blob_shards, "training")
+
+
+def test_a_dataset_gives_grades_numbers_and_several_tasks(tmp_path):
+    pixels, samples = clinic((24, 0, 0))
+    shards = packing.pack(tmp_path, pixels, samples.assign(gardner=["2", *samples["gardner"][1:]]))
+
+    def labels(**options):
+        dataset = ShardDataset(shards, **options)
+        [(_, found)] = DataLoader(dataset, batch_size=len(dataset))
+        return dataset, found
+
+    grades, found = labels(order="grade=c,b,a", where="grade=a,b")
+    assert grades.classes == tuple("abc") and found.dtype == torch.int64 and set(found.tolist()) == {0, 1}
+    assert [grades.classes[label] for label in found] == list(grades.samples["grade"])
+
+    numbers, found = labels(numeric="diameter")
+    assert len(numbers) == 19 and torch.equal(found, torch.tensor([*map(float, numbers.samples["diameter"])]))
+
+    parts, found = labels(task="gardner")
+    spelt = [zip(parts.tasks.values(), row, strict=True) for row in found.tolist()]
+    assert ["".join(names[at] for names, at in row if at >= 0) for row in spelt] == list(
+        parts.samples["gardner"]
+    )
+
+    mixed, found = labels(task=["implanted", "diameter"], numeric="diameter")
+    assert found.isnan().sum(0).tolist() == [3, 4] and "unknown for 4 embryos" in mixed.notes[0]
 
 
 def test_the_documented_loop_on_two_ranks_learns_what_one_process_does(blob_shards, tmp_path):
