@@ -66,7 +66,7 @@ def _examine(config: DoctorConfig) -> Iterator[Finding]:
             yield from _training(devices, on_gpu=gpus > 0)
     yield _compiler()
     yield _package("DeepSpeed", "deepspeed", "--engine zero1, zero2 and zero3", "deepspeed")
-    yield _package("Ray Tune", "ray", "sweep and study", "tune")
+    yield _package("Ray Tune", "ray", "sweep, study and folds in parallel", "tune")
     yield _slurm()
     yield _wandb()
 

@@ -10,7 +10,7 @@ from embryo_dist.config.schema import to_values
 from embryo_dist.data.task import Task, choose_time
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.raters import read_ratings
-from embryo_dist.models.saved import Card, load_card
+from embryo_dist.models.saved import Card, load_card, targets_of
 from embryo_dist.runs import ModelSource
 from embryo_dist.shards.channels import converted
 from embryo_dist.shards.reading import Shards, open_shards
@@ -88,12 +88,6 @@ def described(source: ModelSource) -> Card:
     """A model's card, for a page. Before 0.4.0, that of a frozen encoder named a method that never ran."""
     card = load_card(source.file)
     return replace(card, method="frozen") if source.run and source.run.config().unfreeze == 0 else card
-
-
-def targets_of(card: Card) -> tuple[Target, ...]:
-    if not card.targets:
-        raise UserError("This model was trained without labels and gives no score: `train --init` from it.")
-    return card.targets
 
 
 def _form(stored: Preprocessing) -> str:

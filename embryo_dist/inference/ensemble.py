@@ -9,9 +9,8 @@ import pandas as pd
 import torch
 
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.checks import targets_of
 from embryo_dist.models.encoder import Encoder
-from embryo_dist.models.saved import Card, Model, load_card, load_model
+from embryo_dist.models.saved import Card, Model, load_card, load_model, targets_of
 from embryo_dist.runs import ModelSource
 from embryo_dist.stats.bootstrap import Floats
 from embryo_dist.targets.binary import Binary

@@ -45,6 +45,12 @@ class Card:
     """Likewise, a hash of each set of shards on which it was recalibrated."""
 
 
+def targets_of(card: Card) -> tuple[Target, ...]:
+    if not card.targets:
+        raise UserError("This model was trained without labels and gives no score: `train --init` from it.")
+    return card.targets
+
+
 class Model(nn.Module):
     """Maps images to logits: one a class, and those of several targets side by side."""
 
