@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from embryo_dist.evaluation.metrics import differences, estimates
+from embryo_dist.evaluation.metrics import differences, draws_of, estimates
 from embryo_dist.evaluation.ranking import NO_CHOICE, choice_draws, choices
-from embryo_dist.stats.bootstrap import Floats, resample, tabulate
+from embryo_dist.stats.bootstrap import Floats, tabulate
 from embryo_dist.stats.concordance import concordance
 from embryo_dist.targets.scores import Scores
 from embryo_dist.targets.target import Basis
@@ -55,8 +55,8 @@ def against(scores: Scores, grade: pd.Series, order: str | None) -> dict[str, An
 
 def _ranking_draws(scores: Scores, rankings: Mapping[str, Floats]) -> dict[str, Floats]:
     observed = scores.observed
-    return resample(
-        scores.patients,
+    return draws_of(
+        scores,
         lambda weights: {name: concordance(observed, each, weights) for name, each in rankings.items()},
     )
 

@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from embryo_dist.stats.bootstrap import Floats, estimate_share, resample, tabulate
+from embryo_dist.evaluation.metrics import draws_of
+from embryo_dist.stats.bootstrap import Floats, estimate_share, tabulate
 from embryo_dist.stats.concordance import concordance
 from embryo_dist.targets.scores import Scores
-
-WIDENING = np.sqrt(2)
-"""A patient is tested in one fold and trains the others, which up to doubles the bootstrap's variance."""
 
 
 def within_folds(scores: Scores) -> dict[str, Any]:
@@ -30,8 +28,5 @@ def within_folds(scores: Scores) -> dict[str, Any]:
             size += len(rows) * ~np.isnan(own)
         return {"mean": total / size}
 
-    draws = resample(scores.patients, mean)["mean"]
-    widened = draws[0] + WIDENING * (draws - draws[0])
-    return tabulate(
-        {"mean": estimate_share(widened, scores.count_rarer(), "no fold has two different labels")}
-    )
+    draws = draws_of(scores, mean)["mean"]
+    return tabulate({"mean": estimate_share(draws, scores.count_rarer(), "no fold has two different labels")})

@@ -8,13 +8,30 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from embryo_dist.stats.bootstrap import Estimate, Floats, estimate, estimate_share, resample, tabulate
+from embryo_dist.stats.bootstrap import (
+    Estimate,
+    Floats,
+    Statistic,
+    estimate,
+    estimate_share,
+    resample,
+    tabulate,
+)
 from embryo_dist.targets.scores import Scores
 from embryo_dist.targets.target import Basis
 
 
+def draws_of(scores: Scores, statistic: Statistic, everyone: ArrayLike | None = None) -> dict[str, Floats]:
+    """Over several folds, each patient both is tested and trains the models that test the others.
+
+    That up to doubles the variance, which a plain bootstrap does not see.
+    """
+    several = "fold_" in scores.samples and scores.samples["fold_"].nunique() > 1
+    return resample(scores.patients, statistic, everyone, halved=several)
+
+
 def metric_draws(scores: Scores, everyone: ArrayLike | None = None) -> dict[str, Floats]:
-    return resample(scores.patients, lambda weights: scores.target.metrics(scores, weights), everyone)
+    return draws_of(scores, lambda weights: scores.target.metrics(scores, weights), everyone)
 
 
 def estimates(draws: Mapping[str, Floats], bases: Mapping[str, Basis]) -> dict[str, Estimate]:

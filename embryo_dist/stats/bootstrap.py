@@ -29,23 +29,23 @@ class Estimate:
 
 
 def resample(
-    patients: ArrayLike, statistic: Statistic, everyone: ArrayLike | None = None
+    patients: ArrayLike, statistic: Statistic, everyone: ArrayLike | None = None, halved: bool = False
 ) -> dict[str, Floats]:
     """Each figure on the rows as they are (draw 0), and then on each resample of their patients.
 
     Equal `patients` give equal resamples, so the difference between two results is a paired one. So do
-    different ones that are all drawn from among `everyone`.
+    different ones that are all drawn from among `everyone`. `halved` resamples have twice the variance.
     """
     names = pd.Index(np.asarray(patients if everyone is None else everyone)).unique().sort_values()
     owner, count = names.get_indexer(np.asarray(patients)), len(names)
-    random = np.random.default_rng(0)
+    random, size = np.random.default_rng(0), (count + 1) // 2 if halved else count
     at_once = max(1, WEIGHTS_AT_ONCE // max(len(owner), count, 1))
     with np.errstate(invalid="ignore", divide="ignore"):
         parts = [statistic(np.ones((1, len(owner))))]
         for start in range(0, RESAMPLES if count else 0, at_once):
             draws = min(at_once, RESAMPLES - start)
-            picks = random.integers(count, size=(draws, count)) + count * np.arange(draws)[:, None]
-            times = np.bincount(picks.ravel(), minlength=picks.size).reshape(draws, count)
+            picks = random.integers(count, size=(draws, size)) + count * np.arange(draws)[:, None]
+            times = np.bincount(picks.ravel(), minlength=draws * count).reshape(draws, count)
             parts.append(statistic(times.astype(float)[:, owner]))
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

@@ -74,12 +74,8 @@ def check_crossval(config: CrossvalConfig) -> list[Plan]:
 
 def _plan_fold(config: CrossvalConfig, fold: int, name: str) -> Plan:
     own = {"fold": fold, "out": fold_folder(config.out, fold)}
-    unreported: dict[str, Any] = {
-        "subgroups": (),
-        "against": (),
-        "raters": (),
-        "aggregate": None,
-    }  # They may change.
+    # These are for the pooled report alone, and may change when it is drawn again.
+    unreported: dict[str, Any] = {"subgroups": (), "against": (), "raters": (), "aggregate": None}
     # A frozen encoder has no steps to share out, or to log.
     stepless = {"devices": 1, "wandb": "disabled"} if config.unfreeze == 0 else {}
     options = config.training(own | unreported | stepless)
