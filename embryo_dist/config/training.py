@@ -33,7 +33,7 @@ class TaskOptions:
     """What is to be predicted, from what, and for whom."""
 
     task: Annotated[str | tuple[str, ...] | None, BeforeValidator(_one_or_several)] = None
-    """The label columns to learn. One of Gardner grades parts into expansion, icm and te.
+    """The label columns to learn. One of Gardner grades parts into expansion, icm and te, or name those.
     Default: the only one, or `viability`."""
     order: Words = ()
     """TASK=BEST,...,WORST for each task whose grades are ordered. Letter grades need none."""

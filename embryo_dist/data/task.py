@@ -1,5 +1,6 @@
 """One question asked of the shards: some targets and covariates, at one time, in one cohort."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -139,26 +140,35 @@ def choose_columns(shards: Shards, options: TaskOptions) -> list[str]:
 
 
 def _known(shards: Shards, name: str) -> str:
-    if name.lower() in IDENTIFIERS and name.lower() not in shards.manifest.labels:
+    labels, lower = shards.manifest.labels, name.lower()
+    if lower in labels or (lower in GARDNER_PARTS and len(_gardner_columns(shards, list(labels))) == 1):
+        return lower
+    if lower in IDENTIFIERS:
         raise UserError(f"Column {name} holds ids, and is no task or covariate: name a label column.")
-    if name.lower() not in shards.manifest.labels:
-        raise UserError(f"These shards have no column {name}: {nearest(name, shards.manifest.labels)}")
-    return name.lower()
+    raise UserError(f"These shards have no column {name}: {nearest(name, labels)}")
+
+
+def _gardner_columns(shards: Shards, names: list[str]) -> list[str]:
+    samples = shards.samples[shards.samples["split"] != "test"]
+    return [name for name in names if is_gardner(without_unknown(samples[name]))]
 
 
 def _parted(shards: Shards, names: list[str], whole: Sequence[str]) -> dict[str, str | None]:
-    """Each column with None. One of Gardner grades, unless `whole`, gives its parts, each with its name."""
-    found: dict[str, str | None] = {}
-    samples = shards.samples[shards.samples["split"] != "test"]
+    """Each column with None, and each part of a column of Gardner grades with that column's name.
+
+    Such a column gives all three parts, unless it is `whole`.
+    """
+    found: list[tuple[str, str | None]] = []
     for name in names:
-        parts = name not in whole and is_gardner(without_unknown(samples[name]))
-        for part in GARDNER_PARTS if parts else [name]:
-            if part in found:
-                raise UserError(
-                    f"{part} is named twice, by itself or as a part of Gardner grades: name it once."
-                )
-            found[part] = name if parts else None
-    return found
+        if name not in shards.manifest.labels:
+            found.append((name, _gardner_columns(shards, list(shards.manifest.labels))[0]))
+        elif name not in whole and _gardner_columns(shards, [name]):
+            found += [(part, name) for part in GARDNER_PARTS]
+        else:
+            found.append((name, None))
+    if twice := [name for name, times in Counter(name for name, _ in found).items() if times > 1]:
+        raise UserError(f"{twice[0]} is named twice, by itself or as a part of Gardner grades: name it once.")
+    return dict(found)
 
 
 def _check_inputs(
@@ -167,11 +177,14 @@ def _check_inputs(
     """Refuse a covariate that gives the answer away."""
     maps = shards.manifest.classes or {}
     sources = {" ".join(maps[name].column.lower().split()) for name in columns if name in maps}
-    for name in filter(None, (*inputs.values(), *inputs)):
-        if name in (*columns, *columns.values()):
-            raise UserError(f"Column {name} is to be predicted, so it cannot be among the --covariates too.")
-        if name in sources or name == (options.transfer or "").lower():
-            raise UserError(f"The labels are made from column {name}: leave it out of --covariates.")
+    for name, gardner in inputs.items():
+        if name in columns or gardner in columns:
+            shown = name if name in columns else gardner
+            raise UserError(f"Column {shown} is to be predicted, so it cannot be among the --covariates too.")
+        if {gardner, name} & {*sources, (options.transfer or "").lower()}:
+            raise UserError(
+                f"The labels are made from column {gardner or name}: leave it out of --covariates."
+            )
 
 
 def _unparted(embryos: pd.DataFrame, name: str) -> Iterator[str]:

@@ -79,6 +79,16 @@ def test_a_part_of_a_gardner_grade_takes_a_positive_class_beside_another_task(tm
     assert cells(task, "icm") == list("abc")
 
 
+def test_a_part_of_the_only_gardner_column_can_be_named(tmp_path):
+    grades = ["4aa", "3bb", "2cb"] * 5
+    task = choose(shards_of(tmp_path, grade=grades), task="TE", covariates="expansion")
+    assert [*map(str, task.targets), *map(str, task.covariates)] == ["te (b < a)", "expansion (a number)"]
+    with pytest.raises(UserError, match="no column te"):
+        choose(shards_of(tmp_path, day5=grades, day6=grades), task="te")
+    with pytest.raises(UserError, match="te is named twice"):
+        choose(shards_of(tmp_path, grade=grades), task=["grade", "te"])
+
+
 def test_unknown_is_a_blank_unless_positive_takes_the_column_as_it_is(tmp_path):
     shards = shards_of(tmp_path, kid=["yes", "no", "unknown", "unknown"])
     task = choose(shards)

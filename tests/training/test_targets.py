@@ -40,6 +40,7 @@ KINDS = {
     "order": {"order": "grade=C,B,A"},
     "number": {"numeric": "Diameter"},
     "gardner": {"task": "gardner"},
+    "one part": {"task": "ICM", "positive": "A"},
     "unknown": {"task": "implanted", "covariates": ("Age", "gardner")},
     "unknown as a class": {"task": "implanted", "positive": "Yes"},
     "transfer": {"task": "sacs", "transfer": "Transfer"},
