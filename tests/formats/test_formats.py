@@ -7,6 +7,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -22,6 +23,7 @@ from embryo_dist.runs import Run
 from embryo_dist.shards.copies import find_copies
 from embryo_dist.shards.reading import open_shards
 from embryo_dist.tables import read_table
+from embryo_dist.targets.scores import to_table
 from embryo_dist.training import checkpoint
 from tests import packing
 
@@ -58,6 +60,24 @@ def test_a_model_of_format_2_scores_and_withholds_as_it_did():
     found = excess(model.summary, pixels.__getitem__, np.arange(3), features)
     assert found.tolist() == pytest.approx([0.524, 2.096, 2.348], rel=0.01)
     assert (model.format, model.card.preprocessing.camera.frame) == (2, (250, 250))
+
+
+def test_a_model_of_format_3_scores_each_target_as_it_did():
+    """predictions.csv has the samples' covariates, one of them missing, and what their run made of them."""
+    folder = STORED.with_name("3")
+    model, expected = load_model(folder / "model.safetensors"), read_table(folder / "predictions.csv")
+    assert [target.kind for target in model.card.targets] == ["transfer", "binary", "ordinal", "numeric"]
+    with torch.no_grad():
+        features = over_symmetries(
+            model.encoder, as_images(torch.from_numpy(np.load(folder / "samples.npy")))
+        )
+    unlabelled = expected.assign(**{target.name: "" for target in model.card.targets})
+    found = to_table(model.scores(features, unlabelled), "test")
+    for name in expected.columns.drop(["embryo", "age", "clinic"]):
+        if pd.api.types.is_float_dtype(found[name]):
+            assert list(found[name]) == pytest.approx(list(expected[name].astype(float)), rel=1e-4, abs=1e-3)
+        else:
+            assert list(found[name]) == list(expected[name])
 
 
 def test_a_checkpoint_resumes_to_the_model_that_it_led_to(tmp_path, capsys):
