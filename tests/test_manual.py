@@ -64,7 +64,7 @@ def export(folder, patients, seed):
 def stand_ins(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("stand-ins")):
         export(Path("exports"), 16, seed=0).to_excel("grades.xlsx", index=False)
-        export(Path("new"), 6, seed=1).to_csv("new.csv", index=False)
+        export(Path("new"), 12, seed=1).to_csv("new.csv", index=False)
         marked = sorted(frame.name for frame in Path("exports").glob("*_0.jpg"))[:20]
         Path("boxes.csv").write_text(
             "image,x,y,diameter\n" + "".join(f"{name},125,125,110\n" for name in marked)

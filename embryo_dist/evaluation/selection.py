@@ -9,7 +9,7 @@ from embryo_dist.data.task import Task, choose_task
 from embryo_dist.errors import UserError
 from embryo_dist.evaluation.blind import TEST, Overlap, blind, find_overlap, leave_out_seen
 from embryo_dist.evaluation.checks import matching_task
-from embryo_dist.evaluation.seen import read_record
+from embryo_dist.evaluation.seen import read_record, shards_name
 from embryo_dist.models.saved import load_card
 from embryo_dist.runs import ModelSource
 from embryo_dist.shards.identifiers import among
@@ -78,13 +78,25 @@ def select(
                 notes += (*home.provenance()["notes"], *left_out)
         else:
             task, notes = task.where(where), notes + overlap.notes
-        task, left_out = blind(task, together, split)
+        task, left_out = _blind(source, task, together, split)
         task.check(split)
         notes += _unknown_categories(task, split)
         selections.append(
             Selection(source, task, split, tuple(dict.fromkeys(reasons + notes + left_out)), tuple(where))
         )
     return selections
+
+
+def _blind(source: ModelSource, task: Task, overlap: Overlap, split: str) -> tuple[Task, tuple[str, ...]]:
+    try:
+        return blind(task, overlap, split)
+    except UserError:
+        if shards_name(task.shards) not in load_card(source.file).recalibrated_on:
+            raise
+        raise UserError(
+            f"{source.owner} was recalibrated on these shards, so it has already seen their patients: read "
+            "the report that was written with it, or name other shards with --data."
+        ) from None
 
 
 def _unknown_categories(task: Task, split: str) -> tuple[str, ...]:

@@ -97,7 +97,7 @@ def test_any_model_is_recalibrated_and_none_is_changed(trained, site, kind, tmp_
         assert errors[1] < errors[0] / (1 if after.target.kind == "transfer" else 5)
     if kind == "folds":
         assert 0.75 <= recall_score(after.labels, after.predictions) < 0.75 + 1 / after.labels.sum()
-    with pytest.raises(UserError, match="already seen"):
+    with pytest.raises(UserError, match="was recalibrated on these shards"):
         on(tmp_path, site)
 
 
