@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import scipy
 
-from embryo_dist.evaluation.metrics import estimates
-from embryo_dist.stats.bootstrap import Estimate, Floats, estimate, mean_draws, resample
+from embryo_dist.evaluation.metrics import draws_of, estimates
+from embryo_dist.stats.bootstrap import Estimate, Floats, estimate, mean_draws
 from embryo_dist.targets.scores import Scores
 from embryo_dist.targets.target import Basis
 
@@ -24,7 +24,8 @@ def calibration(scores: Scores) -> dict[str, Estimate]:
     For a probability both are logistic regressions on its log-odds, and otherwise they are linear ones.
     """
     everyone = scores.count_patients()
-    excess = mean_draws(scores.patients, scores.score - scores.observed)
+    errors = scores.score - scores.observed
+    excess = draws_of(scores, lambda weights: {"mean": weights @ errors / weights.sum(1)})["mean"]
     found = {"overestimate": estimate(excess, everyone, "there are no labels")}
     if len(np.unique(scores.observed)) < 2:
         alike = Estimate(None, reason=f"no two {scores.noun}s differ in their labels")
@@ -32,7 +33,7 @@ def calibration(scores: Scores) -> dict[str, Estimate]:
     line, patients = (
         (logistic_line, scores.count_rarer()) if scores.target.positive else (straight_line, everyone)
     )
-    draws = resample(scores.patients, lambda weights: line(scores.observed, scores.score, weights))
+    draws = draws_of(scores, lambda weights: line(scores.observed, scores.score, weights))
     return found | {f"calibration_{name}": _bounded(each, patients) for name, each in draws.items()}
 
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from embryo_dist.stats.bootstrap import Estimate, Floats, estimate, estimate_share, resample, tabulate
+from embryo_dist.evaluation.metrics import draws_of
+from embryo_dist.stats.bootstrap import Estimate, Floats, estimate, estimate_share, tabulate
 from embryo_dist.targets.scores import Scores
 
 THRESHOLDS = np.arange(2, 100, 2) / 100
@@ -12,9 +13,7 @@ THRESHOLDS = np.arange(2, 100, 2) / 100
 
 def average_precision(scores: Scores) -> Estimate:
     positive = scores.observed == 1
-    draws = resample(
-        scores.patients, lambda weights: {"mean": weighted_precision(positive, scores.score, weights)}
-    )
+    draws = draws_of(scores, lambda weights: {"mean": weighted_precision(positive, scores.score, weights)})
     none = f"no {scores.noun} is labelled {scores.target.positive}"
     return estimate_share(draws["mean"], scores.count_patients(positive), none)
 
@@ -38,8 +37,8 @@ def decision_curve(scores: Scores) -> list[dict[str, Any]]:
     # [samples, thresholds]: a false positive costs the odds of the threshold.
     worth = np.where(scores.observed[:, None] == 1, 1, -THRESHOLDS / (1 - THRESHOLDS))
     gains = {name: worth * (score[:, None] >= THRESHOLDS) for name, score in policies.items()}
-    draws = resample(
-        scores.patients,
+    draws = draws_of(
+        scores,
         lambda weights: {name: weights @ gain / weights.sum(1)[:, None] for name, gain in gains.items()},
     )
     patients = scores.count_patients()

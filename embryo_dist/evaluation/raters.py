@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import pandas as pd
 
 from embryo_dist.config.schema import nearest
 from embryo_dist.errors import UserError
-from embryo_dist.evaluation.metrics import estimates
-from embryo_dist.stats.bootstrap import Floats, resample, tabulate
+from embryo_dist.evaluation.metrics import draws_of, estimates
+from embryo_dist.stats.bootstrap import Floats, tabulate
 from embryo_dist.stats.concordance import quadratic_kappa
 from embryo_dist.targets.columns import column, read_numbers
 from embryo_dist.targets.grades import GARDNER_PARTS, gardner_part, is_gardner, worst_first
@@ -78,13 +78,13 @@ def rater_agreement(scores: Scores, ratings: Ratings) -> dict[str, Any]:
     if ratings.scale:
         places = dict(enumerate(map(ratings.scale.index, scores.target.classes)))
         ours = {name: pd.Series(each).map(places).to_numpy(float) for name, each in ours.items()}
+    # Folds widen the intervals of a model, and have no bearing on those of people.
+    people = replace(scores, samples=scores.samples.drop(columns="fold_", errors="ignore"))
     return {
-        **{
-            side: {name: _agreement(scores, own, theirs) for name, theirs in raters.items()}
-            for side, own in ours.items()
-        },
+        "model": {name: _agreement(scores, ours["model"], theirs) for name, theirs in raters.items()},
+        "label": {name: _agreement(people, ours["label"], theirs) for name, theirs in raters.items()},
         "between": {
-            f"{first} and {second}": _agreement(scores, raters[first], raters[second])
+            f"{first} and {second}": _agreement(people, raters[first], raters[second])
             for first, second in itertools.combinations(raters, 2)
         },
     }
@@ -95,12 +95,15 @@ def _agreement(scores: Scores, first: Floats, second: Floats) -> dict[str, Any]:
     first, second, patients = first[both], second[both], scores.count_patients(both)
     kappa = cohens_kappa if target.positive else quadratic_kappa
     name, each = ("agreement", first == second) if target.classes else ("mae", np.abs(first - second))
-    draws = resample(
-        scores.patients[both],
+    draws = draws_of(
+        scores.take(both),
         lambda weights: {"kappa": kappa(first, second, weights), name: weights @ each / weights.sum(1)},
     )
     why = f"both gave every {scores.noun} one value" if patients else f"no {scores.noun} has both values"
-    bases = {"kappa": Basis(patients, why), name: Basis(patients, why, len(each) if target.classes else None)}
+    bases = {
+        "kappa": Basis(patients, why, np.inf, (-1, 1)),
+        name: Basis(patients, why, len(each) if target.classes else None),
+    }
     return {**tabulate(estimates(draws, bases)), "embryos": len(each), "patients": patients}
 
 

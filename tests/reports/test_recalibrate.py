@@ -7,6 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import recall_score
 
 from embryo_dist import EvaluateConfig, UserError, evaluate
+from embryo_dist.cli import main
 from embryo_dist.data.folds import deal
 from embryo_dist.evaluation.blind import UNCHECKED
 from embryo_dist.evaluation.checks import matching_task
@@ -146,3 +147,9 @@ def test_what_would_spoil_a_model_is_refused(trained, recalibrated, site, tmp_pa
         on(run, site, out=recalibrated[0])
     with pytest.raises(UserError, match="add --recalibrate"):
         on(run, site, sensitivity=0.9)
+
+
+def test_the_new_folder_exports_with_its_own_threshold(recalibrated, tmp_path):
+    out, results = recalibrated
+    assert main(["export", str(out), "--out", str(tmp_path)]) == 0
+    assert f'"threshold": {results["threshold"]}' in (tmp_path / "model.json").read_text()
