@@ -17,7 +17,8 @@ from embryo_dist import __version__
 from embryo_dist.data.task import Task
 from embryo_dist.distributed.world import World
 from embryo_dist.errors import Interrupted
-from embryo_dist.evaluation.seen import with_hashes
+from embryo_dist.evaluation.blind import find_overlap
+from embryo_dist.evaluation.seen import read_record, with_hashes
 from embryo_dist.evaluation.selection import Selection
 from embryo_dist.files import write_text
 from embryo_dist.inference.outliers import summarise
@@ -93,10 +94,12 @@ def _fit_model(
     rows = {split: task.rows(split) for split in ("train", "val")}
     train, val = (_examples(task, task.samples(rows[split]), features[split]) for split in rows)
     readouts, calibration = defaultdict(list), {}
+    unseen = _unseen(job, train.samples)
     for target in task.targets:
         alone = {part: fit_readout(target, part, train) for part in train.parts}
         if _cross_fits(job):
             held_out = cross_fit(target, train)
+            held_out = held_out.take(held_out.samples.index.isin(unseen))
         else:
             held_out = Examples({part: alone[part].logits(val) for part in alone}, val.samples).of(target)
         both, calibration[target.name] = calibrate(list(alone.values()), held_out, job.config.sensitivity)
@@ -118,6 +121,15 @@ def _fit_model(
 def _cross_fits(job: Plan) -> bool:
     """A frozen encoder has learnt nothing from the training split, so all of it can calibrate."""
     return job.config.nested and job.config.unfreeze == 0
+
+
+def _unseen(job: Plan, train: pd.DataFrame) -> pd.Index:
+    """The training samples that can calibrate by cross-fitting: those that no ancestor has trained on."""
+    if not (job.config.init and _cross_fits(job)):
+        return train.index
+    record = read_record(job.config.init, job.shards)
+    overlap = find_overlap(record, job.shards, ("train",), job.config.unrelated_ids)
+    return train.index[overlap.can_serve(train["split"])]
 
 
 def _examples(task: Task, samples: pd.DataFrame, features: Tensor) -> Examples:

@@ -99,10 +99,7 @@ def calibrate(
         return readouts[0], unfitted
 
     logits = np.stack([held_out.parts[part] for part in weights])
-    scales, shift = (
-        np.array([target.usual_scale if part == "images" else 1.0 for part in weights]),
-        np.zeros(1),
-    )
+    scales = np.array([target.usual_scale if part == "images" else 1.0 for part in weights])
     if not reason or samples[target.name].nunique() > 1:
         prior = (scales, SCALE_DEVIATION) if added else None
         scales, shift = fit_scales(logits, target.calibration_loss(samples), target.unit(samples), prior)
@@ -115,11 +112,8 @@ def calibrate(
 
     scores = _scores(target, np.tensordot(scales, logits, 1) + shift, samples)
     target = replace(target.with_rule(scores, sensitivity), calibrated=True)
-    return Readout(target, weights, bias + shift), {
-        "fitted": True,
-        "temperature": float(1 / scales[0]),
-        "reason": None,
-    }
+    fitted = {"fitted": True, "temperature": float(1 / scales[0]), "reason": None}
+    return Readout(target, weights, bias + shift), fitted
 
 
 def _scores(target: Target, logits: Floats, samples: pd.DataFrame) -> Scores:

@@ -195,6 +195,20 @@ def test_a_clinics_table_goes_through_the_command_line(tmp_path, capfd):
     assert cli.main(f"evaluate {tmp_path}/run --where sacs=0%,50% --out {tmp_path}/again".split()) == 0
 
 
+def test_a_frozen_fold_calibrates_on_none_that_its_ancestor_trained_on(shards, tmp_path):
+    """A threshold is the share of positives among those that calibrate."""
+    pixels, samples = clinic()
+    seen = packing.pack(tmp_path / "seen", pixels[:40], samples[:40])
+    train(tiny(seen, tmp_path / "ancestor", task="implanted", unfreeze=0))
+    options = {"task": "implanted", "folds": 3, "nested": True, "unfreeze": 0, "init": tmp_path / "ancestor"}
+    job = plan(tiny(shards, tmp_path / "fold", **options))
+    train(job.config)
+    trained = job.task.samples(job.rows)
+    positive, known = trained["implanted"] == "yes", trained["embryo"].isin(samples["embryo"][:40])
+    threshold = load_model(job.config.out).card.targets[0].threshold
+    assert threshold == pytest.approx(positive[~known].mean()) and threshold != pytest.approx(positive.mean())
+
+
 def test_a_sweep_ranks_trials_on_transfers(shards, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "embryo_dist.tune.sweep.run_trials", lambda pool, trials, *_: one_by_one(pool, trials, 0)
