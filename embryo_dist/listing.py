@@ -106,6 +106,8 @@ def _read(run: Run, verdict: Row) -> tuple[Row, Row]:
     with reading(config_file, expected=run.fingerprint_file.exists() and not running):
         given = read_yaml(config_file)
         options = to_values(TrainConfig(**{name: given[name] for name in TRAIN_OPTIONS if name in given}))
+        if options["unfreeze"] == 0:
+            options["method"] = "frozen"
         options |= {"fold": None} if folds else {}
     with reading(run.metrics_file):
         for metrics in run.metrics():

@@ -42,7 +42,7 @@ def _bounded(draws: Floats, patients: int) -> Estimate:
         return Estimate(None, reason="the scores separate the classes fully, so the slope has no bound")
     found = estimate(draws.clip(-UNBOUNDED, UNBOUNDED), patients, "all scores are equal")
     if found.interval and np.abs(found.interval).max() > np.sqrt(UNBOUNDED):
-        return Estimate(found.value, reason="no interval: the scores all but separate the classes")
+        return Estimate(found.value, reason="no interval: in many resamples the slope has no bound")
     return found
 
 

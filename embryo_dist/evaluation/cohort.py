@@ -22,9 +22,11 @@ def folds_of(samples: pd.DataFrame) -> pd.Series:
     return folds.cat.rename_categories([*map(str, range(len(folds.cat.categories)))]) if alone else folds
 
 
-def describe(task: Task, tested: pd.DataFrame, split: str, subgroups: Sequence[str]) -> dict[str, Any]:
+def describe(
+    task: Task, splits: Sequence[str], tested: pd.DataFrame, subgroups: Sequence[str]
+) -> dict[str, Any]:
     """The table of the cohort: for each split or fold, its size and a summary of each column that is used."""
-    parts = {name: task.samples(task.rows(name)) for name in SPLITS} if split == "test" else {split: tested}
+    parts = {name: task.samples(task.rows(name)) for name in splits}
     if "fold_" in tested:
         parts |= {f"fold {name}": rows for name, rows in tested.groupby(folds_of(tested), observed=True)}
     everyone = task.shards.samples.loc[pd.concat(parts.values()).index.unique()]

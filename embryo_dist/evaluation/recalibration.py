@@ -33,7 +33,7 @@ class Recalibration:
             each = flat.view(logits.shape)
             return loss(each.log_softmax(2).logsumexp(0) if target.classes else each.mean(0))
 
-        (scale,), shift = fit_scales(logits.reshape(1, -1, target.width), of_the_mean)
+        (scale,), shift = fit_scales(logits.reshape(1, -1, target.width), of_the_mean, target.unit(samples))
         fitted = cls(target, float(scale), shift)
         ruled = target.with_rule(fitted.scores(logits, samples), sensitivity)
         return replace(fitted, target=replace(ruled, calibrated=True))

@@ -26,6 +26,7 @@ from embryo_dist.reports.inputs import OUT_OF_FOLD, ReportInputs
 from embryo_dist.reports.page import TEMPLATES, write_page
 from embryo_dist.reports.summary import say_target
 from embryo_dist.runs import Run
+from embryo_dist.shards.manifest import SPLITS
 from embryo_dist.tables import write_table
 from embryo_dist.targets.scores import to_table
 from embryo_dist.terminal import counted, say
@@ -51,10 +52,12 @@ def write_report(inputs: ReportInputs, options: ReportOptions, out: Path, page: 
     targets = [scores.target for scores in inputs.test]
     ratings = read_ratings(task.shards.samples, targets, options.raters)
     blocks = [_target_results(inputs, index, options, each) for index, each in enumerate(ratings)]
+    # Only a run on its own shards was trained and validated on the splits that have those names.
+    splits = SPLITS if inputs.val else (selection.split,)
     results = joined(targets, blocks, [selection], selection.notes) | {
         "hpi": task.hpi,
         "covariates": [covariate.name for covariate in task.covariates],
-        "cohort": describe(task, inputs.test[0].samples, selection.split, options.subgroups),
+        "cohort": describe(task, splits, inputs.test[0].samples, options.subgroups),
         "outliers": inputs.about_outliers(),
         "trained_with": run.provenance()["trained_with"] if run else {},
     }

@@ -60,7 +60,7 @@ def test_numbers_get_a_straight_line():
         ([1, 1, 0, 0], [0.1, 0.2, 0.8, 0.9], "separate the classes fully"),
         ([0, 1, 0, 1], [0.3] * 4, "all scores are equal"),
         ([1, 1, 1, 1], [0.1, 0.2, 0.8, 0.9], "no two embryos differ"),
-        ([0, 1, 0, 1], [0.1, 0.2, 0.8, 0.9], "no interval: the scores all but separate"),
+        ([0, 1, 0, 1], [0.1, 0.2, 0.8, 0.9], "no interval: in many resamples"),
     ],
 )
 def test_a_slope_without_a_bound_says_so(labels, score, reason):

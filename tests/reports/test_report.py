@@ -105,6 +105,7 @@ def test_an_ensemble_is_tested_on_the_blind_split(trained, tmp_path):
     results = evaluate(EvaluateConfig(runs=[trained("folds").folder], raters="second_look", out=tmp_path))
     text = open_page(tmp_path / "report.html").text
     assert "The ensemble of 3 folds, tested on 80 embryos of 20 patients" in text
+    assert list(results["cohort"]) == ["test"]
     assert shown(results["test"]["raters"]["label"]["second_look"], "kappa") in text
     assert "Columns alone" in (tmp_path / "figures" / "viability_decision_curve.svg").read_text()
 
