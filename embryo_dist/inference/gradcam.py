@@ -1,5 +1,7 @@
 """Grad-CAM: where in an image the evidence for a class lies."""
 
+from weakref import WeakKeyDictionary
+
 import cv2
 import numpy as np
 import torch
@@ -15,11 +17,15 @@ from embryo_dist.shards.reading import Pixels
 from embryo_dist.stats.bootstrap import Floats
 
 AT_ONCE = 2
+_layers: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+"""Each encoder's `_last_spatial_layer`, which a report needs again for every task and fold."""
 
 
 def grad_cam(model: Model, pixels: Pixels, predictions: Floats, target: int = 0) -> NDArray[np.float32]:
     """For stored `pixels`, a map [n, size, size] in 0..1 of the evidence for each prediction."""
-    layer = _last_spatial_layer(model, pixels.shape[1])
+    if model.encoder not in _layers:
+        _layers[model.encoder] = _last_spatial_layer(model, pixels.shape[1])
+    layer = _layers[model.encoder]
     before, after = sum(model.widths[:target]), sum(model.widths[target + 1 :])
     directions = np.pad(model.card.targets[target].direction(predictions), ((0, 0), (before, after)))
     maps = np.empty(pixels.shape[:3], np.float32)
