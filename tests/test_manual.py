@@ -7,6 +7,8 @@ import shutil
 from contextlib import ExitStack, chdir
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import embryo_dist
@@ -29,6 +31,7 @@ SMALL = {
     "shards build": {"size": 16},
     "shards detector": {"epochs": 1},
     "train": TINY,
+    "crossval": TINY | {"folds": 2},
     "sweep": TINY | {"trials": 2},
     "study": TINY | {"seeds": 1},
     "compare": {"samples": 8, "texture_window": 3},
@@ -57,6 +60,15 @@ def export(folder, patients, seed):
     labels = simulate(folder, patients, seed)
     for frame in list(folder.glob("*/*.jpg")):
         frame.rename(folder / f"S{seed}{frame.parent.name}_{frame.name.replace('h_F', '_')}")
+    random, cycle = np.random.default_rng(seed), labels["cycle"]
+    moved = (labels["viability"] == "viable") & (labels.groupby(["cycle", "viability"]).cumcount() < 2)
+    implanted = pd.Series(random.random(len(labels)) < 0.5)[moved].groupby(cycle).transform("sum")
+    labels = labels.assign(
+        gardner=["".join(random.choice([*part]) for part in ("345", "ABC", "ABC")) for _ in cycle],
+        age=25 + labels["patient"].factorize()[0],
+        transfer=cycle.where(moved, ""),
+        implanted=implanted.reindex(labels.index, fill_value=0),
+    )
     return labels.assign(**{name: f"S{seed}" + labels[name] for name in ("embryo", "patient", "cycle")})
 
 

@@ -26,8 +26,11 @@ def draws_of(scores: Scores, statistic: Statistic, everyone: ArrayLike | None = 
 
     That up to doubles the variance, which a plain bootstrap does not see.
     """
-    several = "fold_" in scores.samples and scores.samples["fold_"].nunique() > 1
-    return resample(scores.patients, statistic, everyone, halved=several)
+    return resample(scores.patients, statistic, everyone, halved=spans_folds(scores))
+
+
+def spans_folds(scores: Scores) -> bool:
+    return "fold_" in scores.samples and scores.samples["fold_"].nunique() > 1
 
 
 def metric_draws(scores: Scores, everyone: ArrayLike | None = None) -> dict[str, Floats]:

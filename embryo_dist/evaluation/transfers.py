@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from embryo_dist.evaluation.metrics import estimates, measure
+from embryo_dist.evaluation.metrics import estimates, measure, spans_folds
 from embryo_dist.stats.bootstrap import resample, tabulate
 from embryo_dist.stats.concordance import weighted_auc
 from embryo_dist.targets.scores import Scores
@@ -51,6 +51,7 @@ def _by_transfer(scores: Scores, target: Transfer) -> dict[str, Any]:
             "auc": weighted_auc(implanted, chance, weights),
             "overestimate": weights @ (chance - implanted) / weights.sum(1),
         },
+        halved=spans_folds(scores),
     )
     rarer = min(patients[side].nunique() for side in (implanted, ~implanted))
     bases = {

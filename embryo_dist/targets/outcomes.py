@@ -58,7 +58,7 @@ def read_outcomes(shards: Shards, name: str, transfer: str, classes: tuple[str, 
     if unplaced:
         notes += (
             f"These shards name no patient for {counted(unplaced, 'rejected embryo')} of transfers, so those "
-            "transfers count as smaller than they were. Build the shards again to mend that.",
+            "transfers count as smaller than they were. Build the shards again to fix that.",
         )
     return Outcomes(shards.samples["embryo"].map(cells), notes)
 

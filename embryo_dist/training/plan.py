@@ -115,9 +115,8 @@ def _data(config: TrainConfig, stored: TrainConfig | None) -> tuple[Shards, Task
             "--sensitivity sets the threshold between two classes, and no task has two: leave it out."
         )
     if config.nested and not len(task.rows("test")):
-        raise UserError(
-            f"Fold {config.fold} has no labelled embryo: use fewer --folds, or leave it out with --where."
-        )
+        fix = "name the others with --where" if isinstance(config.folds, str) else "use fewer --folds"
+        raise UserError(f"The fold has no labelled embryo: {fix}.")
     return task.shards, task
 
 

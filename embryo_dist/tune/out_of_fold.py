@@ -11,7 +11,7 @@ from embryo_dist.config.tune import CrossvalConfig
 from embryo_dist.data.folds import BLIND, OUTSIDE, fold_names
 from embryo_dist.data.task import Task
 from embryo_dist.distributed.world import alone
-from embryo_dist.evaluation.blind import IDS_ALONE, SEEN, UNCHECKED
+from embryo_dist.evaluation.blind import SEEN
 from embryo_dist.evaluation.selection import Selection
 from embryo_dist.inference.ensemble import mean_targets, open_models
 from embryo_dist.models.encoder import Encoder
@@ -44,7 +44,7 @@ def report_out_of_fold(
     targets = mean_targets([model.card for model in models])
     outliers = [Run(job.config.out).results()["outliers"] for job in plans]
     notes = dict.fromkeys(
-        note if note in (UNCHECKED, IDS_ALONE) else f"Fold {name}: {note}"
+        note if all(note in other.notes for other in plans) else f"Fold {name}: {note}"
         for name, job in folds.items()
         for note in job.notes
     )

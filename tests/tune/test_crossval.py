@@ -261,3 +261,8 @@ def test_a_signalled_job_on_two_nodes_requeues_and_ends(shards, trained, tmp_pat
         assert job_field(job.number, "RestartCnt") == "1"
     assert "Ray is up on 2 nodes" in capsys.readouterr().out
     assert scores(out) == pytest.approx(scores(trained), abs=2e-3)
+
+
+def test_a_note_of_every_fold_is_said_once(shards, tmp_path, no_pages):
+    results, _ = cross_validate(shards, tmp_path, task="implanted", transfer="transfer")
+    assert results["notes"] == Run(tmp_path / "folds" / "0").results()["notes"] != []
