@@ -14,12 +14,12 @@ from .config.recipes import RecipesConfig as RecipesConfig
 from .config.schema import read_yaml as read_yaml
 from .config.shards import BuildConfig as BuildConfig
 from .config.shards import VerifyConfig as VerifyConfig
+from .config.study import StudyConfig as StudyConfig
+from .config.sweep import SweepConfig as SweepConfig
 from .config.tracking import DashboardConfig as DashboardConfig
 from .config.training import TrainConfig as TrainConfig
 from .config.tune import CrossvalConfig as CrossvalConfig
 from .config.tune import RunsConfig as RunsConfig
-from .config.tune import StudyConfig as StudyConfig
-from .config.tune import SweepConfig as SweepConfig
 from .data.dataset import ShardDataset as ShardDataset
 from .detector.train import train_detector as train_detector
 from .errors import UserError as UserError

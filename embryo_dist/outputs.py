@@ -59,22 +59,14 @@ def _is_figure(path: Path) -> bool:
     return _begins(rb".*" + re.escape(figure_mark(path).encode(errors="replace")))(path)
 
 
+_TASK_FIGURES = ("roc", "precision_recall", "decision_curve", "confusion", "scatter", "reliability")
 FIGURES: dict[str, Recogniser] = {
-    f"figures/*{kind}.{suffix}": _is_figure
-    for kind in (
-        "roc",
-        "precision_recall",
-        "decision_curve",
-        "confusion",
-        "scatter",
-        "reliability",
-        "tsne",
-        "training",
-    )
+    f"figures/{stem}.{suffix}": _is_figure
+    for stem in ("tsne", "training", *(f"*_{kind}" for kind in _TASK_FIGURES))
     for suffix in ("svg", "png")
 }
 _PAGE = _begins(rb'<!DOCTYPE html>.*"Content-Security-Policy".*<link rel="icon" href="data:,">')
-_PREDICTIONS = _begins(rb"embryo,patient,(cycle,)?(slide,)?split,([^,\n]*_|)label,.*score,.*prediction")
+_PREDICTIONS = _begins(rb"embryo,patient,(cycle,)?(slide,)?split,([^,\n]*_|)label,\3score,\3prediction")
 _REPORT = {
     "results.json": _begins(rb'\{\s*"task"'),
     "predictions.csv": _PREDICTIONS,
@@ -251,8 +243,8 @@ def check_output(
     if output in _EXCLUSIVE and holder is not output:
         raise UserError(f"{folder} holds {holder.noun}: {fix}.")
 
-    begun, sources = output.is_in(folder), {Path(place).resolve() for place in inputs if place}
-    for place in () if begun else (folder.resolve(), *folder.resolve().parents):
+    resumed, sources = output.is_in(folder), {Path(place).resolve() for place in inputs if place}
+    for place in () if resumed else (folder.resolve(), *folder.resolve().parents):
         if place in sources:
             raise UserError(f"{output.maker} reads {place}, and writes nothing there: {fix}.")
         if output in (RUN, EVALUATION) and any(kind.is_in(place) for kind in (RUN, SWEEP, STUDY, CROSSVAL)):
@@ -262,7 +254,7 @@ def check_output(
             if path.resolve() in sources:
                 raise UserError(f"{output.maker} reads {path}, and would write over it: {fix}.")
             # A mark vouches for the files beside it. Those in a subfolder have names that only we give.
-            vouched = begun or not output.marks or path.parent != folder
+            vouched = resumed or not output.marks or path.parent != folder
             if not (vouched and recognise(path)) and not (path.is_file() and path.stat().st_size == 0):
                 raise UserError(f"{path} exists, and {output.maker} did not make it: {fix}.")
 

@@ -9,8 +9,10 @@ from embryo_dist.cluster import slurm
 from embryo_dist.cluster.script import job_script, log_folder
 from embryo_dist.config.cluster import Profile, SubmitConfig
 from embryo_dist.config.commands import parse
+from embryo_dist.config.study import StudyConfig
+from embryo_dist.config.sweep import SweepConfig
 from embryo_dist.config.training import TrainConfig
-from embryo_dist.config.tune import CrossvalConfig, ManyRuns, StudyConfig, SweepConfig
+from embryo_dist.config.tune import CrossvalConfig, ManyRuns
 from embryo_dist.errors import UserError
 from embryo_dist.runs import find_models
 from embryo_dist.terminal import say

@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from scipy.stats import qmc
 
-from embryo_dist.config.tune import Range, SweepConfig
+from embryo_dist.config.sweep import Range, SweepConfig
 
 Values = dict[str, Any]
 Tried = Sequence[tuple[Values, float | None]]

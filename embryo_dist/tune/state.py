@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, TypeAdapter
 
 from embryo_dist.config.schema import to_values
-from embryo_dist.config.tune import Search, SweepConfig
+from embryo_dist.config.sweep import Search, SweepConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
 from embryo_dist.runs import Run

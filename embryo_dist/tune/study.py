@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from embryo_dist.config.study import StudyConfig
 from embryo_dist.config.training import TrainConfig
-from embryo_dist.config.tune import StudyConfig
 from embryo_dist.errors import UserError
 from embryo_dist.outputs import STUDY, check_output
 from embryo_dist.runs import Run

@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 
 from embryo_dist.config.schema import flag, to_values, to_yaml
+from embryo_dist.config.sweep import RECIPE, Range, SweepConfig
 from embryo_dist.config.training import TrainConfig
-from embryo_dist.config.tune import RECIPE, Range, SweepConfig
 from embryo_dist.errors import UserError
 from embryo_dist.files import write_text
 from embryo_dist.outputs import SWEEP, check_output

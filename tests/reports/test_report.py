@@ -127,13 +127,13 @@ def test_figures_are_replaced_and_the_users_files_are_not(trained, tmp_path):
     run = shutil.copytree(trained("numeric").folder, tmp_path / "run")
     with Image.open(run / "figures/diameter_scatter.png") as image:
         assert (image.size, image.info["dpi"]) == ((1320, 1110), pytest.approx((300, 300), abs=0.01))
-    (run / "figures/mine.svg").write_text("<svg/>")
+    (run / "figures/roc.svg").write_text("<svg/>")
     for stale in (trained("ordinal").folder / "figures").glob("grade_*"):
         shutil.copy(stale, run / "figures")
     evaluate(EvaluateConfig(runs=[run]))
-    assert figures(run) == figures(run, "png") | {"mine"} == figures(trained("numeric").folder) | {"mine"}
+    assert figures(run) == figures(run, "png") | {"roc"} == figures(trained("numeric").folder) | {"roc"}
 
-    kept = shutil.copy(run / "figures/tsne.png", run / "figures/old_tsne.png")
-    with pytest.raises(UserError, match=r"old_tsne\.png exists"):
+    kept = shutil.copy(run / "figures/diameter_scatter.png", run / "figures/old_scatter.png")
+    with pytest.raises(UserError, match=r"old_scatter\.png exists"):
         evaluate(EvaluateConfig(runs=[run]))
     assert kept.exists()

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from embryo_dist.config.schema import to_values
-from embryo_dist.config.tune import StudyConfig, Table
+from embryo_dist.config.study import StudyConfig, Table
 from embryo_dist.evaluation.results import read_scores
 from embryo_dist.evaluation.selection import select
 from embryo_dist.reports import figures as report_figures

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from embryo_dist.config.tune import SweepConfig
+from embryo_dist.config.sweep import SweepConfig
 from embryo_dist.reports.page import write_page
 from embryo_dist.shards.reading import Shards
 from embryo_dist.stats.bootstrap import Estimate, tabulate
